@@ -1,0 +1,326 @@
+//! Desired against observed: the smallest change that suffices, its reasons, and its writes in a safe order.
+//!
+//! A plan is a function of live objects only. So after a crash the next plan is the rest of this one.
+
+mod identity;
+mod leftovers;
+mod rollout;
+mod support;
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+pub use self::{leftovers::removal, support::priority_class_is_contested};
+use super::{
+    bundle::{self, LiveBundle},
+    compare::workload,
+    health::{self, Sighting},
+    observed::{LiveAgent, Observed, is_ready},
+    render::{self, TokenValues},
+    settings::Settings,
+};
+use crate::{
+    api::{Kind, ObjectId, Write, bundle::BundleDeployment},
+    fleet::{names, objectset, version::Feature},
+    json::JsonExt,
+};
+
+/// In rising order of disruption. The names are public.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
+pub enum ChangeKind {
+    #[default]
+    None,
+    /// Objects around the agent change, and its pod stays.
+    Update,
+    /// The pod is replaced so that it reads its settings again.
+    Restart,
+    /// The pod template changes.
+    Rollout,
+    /// The agent gets a new credential.
+    Reregister,
+}
+
+impl ChangeKind {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reason {
+    pub kind: ChangeKind,
+    /// A setting or a part of the agent. The set is fixed, so it can label a metric.
+    pub field: &'static str,
+    pub detail: String,
+}
+
+/// The reason of a first installation.
+pub const NOT_INSTALLED: &str = "agent";
+/// The reason for removing what an earlier change left behind.
+pub const LEFTOVERS: &str = "leftovers";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Downstream,
+    /// Downstream, as a dry run.
+    Rehearsal,
+    Management,
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub target: Target,
+    pub write: Write,
+}
+
+/// Why a change is not complete when the plan's steps are done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// The agent applies its own Bundle. If it has not by then, we do.
+    AgentApplying { until: Timestamp },
+    /// Fleet has not yet passed the Bundle on, so the agent would undo a direct change.
+    Delivery,
+    /// `spec.paused` or a Schedule freezes the Cluster's BundleDeployments.
+    Paused,
+    /// Kubernetes is about to finish something, such as stopping the agent in its old namespace.
+    Kubernetes,
+    /// The change has not begun.
+    Held(Hold),
+}
+
+/// A reason not to restart a working agent just now. A forced redeploy ignores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hold {
+    /// Fleet's Deployment and its agent image differ in version, so more changes are on their way.
+    FleetUpgrade { until: Timestamp },
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub reasons: Vec<Reason>,
+    /// A dry run that must pass before any step. Its result is [`Situation::admitted`].
+    pub rehearsal: Option<Write>,
+    pub steps: Vec<Step>,
+    /// The steps are only an outline until [`Situation::token`] is given.
+    pub needs_token: bool,
+    pub wait: Option<Wait>,
+    /// Something will be removed once the agent has checked in.
+    pub has_leftovers: bool,
+    /// How the agent will stand after the steps.
+    pub sighting: Sighting,
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    pub fn kind(&self) -> ChangeKind {
+        self.reasons.iter().map(|reason| reason.kind).max().unwrap_or_default()
+    }
+
+    fn because(&mut self, kind: ChangeKind, field: &'static str, detail: impl Into<String>) {
+        self.reasons.push(Reason { kind, field, detail: detail.into() });
+    }
+
+    fn has(&self, kind: ChangeKind) -> bool {
+        self.reasons.iter().any(|reason| reason.kind == kind)
+    }
+
+    fn hold(&mut self, hold: Hold) {
+        self.wait = Some(Wait::Held(hold));
+    }
+
+    fn send(&mut self, target: Target, writes: impl IntoIterator<Item = Write>) {
+        self.steps.extend(writes.into_iter().map(|write| Step { target, write }));
+    }
+
+    fn downstream(&mut self, writes: impl IntoIterator<Item = Write>) {
+        self.send(Target::Downstream, writes);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Situation<'a> {
+    pub settings: &'a Settings,
+    pub now: Timestamp,
+    /// `None` if we cannot see the cluster. Then the plan concerns the Bundle alone.
+    pub live: Option<&'a Observed>,
+    /// The Cluster's status.
+    pub status: &'a Value,
+    pub is_paused: bool,
+    pub is_silent: bool,
+    pub hold: Option<Hold>,
+    /// The UID of the Cluster's namespace, which owns the Bundle. `None` with `manageAgent: false`.
+    pub bundle_owner: Option<&'a str>,
+    pub bundle: Option<&'a LiveBundle>,
+    pub bundle_deployment: Option<&'a BundleDeployment>,
+    /// The Secrets to copy, in the order of [`Settings::copied_pull_secrets`].
+    pub pull_secrets: &'a [Value],
+    /// The management cluster no longer accepts the agent's credential.
+    pub is_credential_revoked: bool,
+    /// The bootstrap Secret does not hold the Cluster's current import token.
+    pub is_bootstrap_stale: bool,
+    pub token: Option<&'a TokenValues>,
+    /// The workload as the cluster would store it, after its admission webhooks.
+    pub admitted: Option<&'a Value>,
+}
+
+pub fn plan(situation: Situation) -> Plan {
+    let objects = bundle::objects(situation.settings, workload_kind(&situation), situation.bundle);
+    let mut plan = Plan::default();
+    match situation.live {
+        Some(live) => {
+            let agent = live.agent(&situation.settings.namespace);
+            Comparison { situation, live, agent, objects: &objects }.plan(&mut plan);
+        }
+        None => plan_bundle_alone(&situation, &objects, &mut plan),
+    }
+    plan.reasons.sort_by_key(|reason| std::cmp::Reverse(reason.kind));
+    plan.reasons.dedup();
+    plan
+}
+
+/// A Deployment, unless an agent of a version that came as a StatefulSet already is one.
+fn workload_kind(situation: &Situation) -> Kind {
+    let settings = situation.settings;
+    if !settings.version.has(Feature::SplitContainers) {
+        return Kind::Deployment;
+    }
+    let live = situation.live.and_then(|live| {
+        let agents = std::iter::once(live.agent(&settings.namespace)).chain(live.formers());
+        agents.flat_map(|agent| agent.workloads()).next()
+    });
+    match live.or(situation.bundle.and_then(LiveBundle::workload)) {
+        Some(existing) => ObjectId::of(existing).kind,
+        None if settings.is_imported => Kind::Deployment,
+        // Fleet's chart installed it.
+        None => Kind::StatefulSet,
+    }
+}
+
+fn bundle_write(situation: &Situation, objects: &[Value]) -> Option<Write> {
+    let wanted = bundle::render(situation.settings, objects, situation.bundle_owner?);
+    match situation.bundle {
+        Some(live) if live.object.is_deleting() || bundle::is_equivalent(&wanted, objects, live) => None,
+        live => bundle::write(&wanted, live, situation.now),
+    }
+}
+
+fn plan_bundle_alone(situation: &Situation, objects: &[Value], plan: &mut Plan) {
+    let Some(write) = bundle_write(situation, objects) else { return };
+    let wanted = objects.iter().find(|object| bundle::is_workload(object));
+    if let Some((wanted, bundled)) = wanted.zip(situation.bundle.and_then(LiveBundle::workload)) {
+        rollout::explain(&workload::differences(wanted, bundled), wanted, bundled, plan);
+    }
+    explain_bundle(situation, &write, plan);
+    match situation.hold.filter(|_| plan.has(ChangeKind::Rollout) && !situation.is_silent) {
+        Some(hold) => plan.hold(hold),
+        None => plan.send(Target::Management, [write]),
+    }
+}
+
+/// The Bundle is a reason of its own only when no other difference accounts for it.
+fn explain_bundle(situation: &Situation, write: &Write, plan: &mut Plan) {
+    if plan.reasons.is_empty() {
+        let state = if situation.bundle.is_some() { "differs" } else { "is missing" };
+        plan.because(ChangeKind::Update, "bundle", format!("{} {state}", write.id()));
+    }
+}
+
+/// A situation in which we can see the cluster.
+struct Comparison<'a> {
+    situation: Situation<'a>,
+    live: &'a Observed,
+    /// The objects in the namespace where the agent should be.
+    agent: LiveAgent<'a>,
+    /// What the Bundle should hold.
+    objects: &'a [Value],
+}
+
+impl Comparison<'_> {
+    fn plan(&self, plan: &mut Plan) {
+        plan.sighting = Sighting {
+            is_unreachable: false,
+            pod_trouble: health::pod_trouble(self.agent),
+            is_starting: !self.agent.pods().all(is_ready),
+            is_registering: !self.has_checked_in(),
+        };
+        if self.is_moving() && self.is_frozen() {
+            self.explain_identity(plan);
+            plan.wait = Some(Wait::Paused);
+            return;
+        }
+        // Decide first: the ConfigMap is written early, and must record a restart before it begins.
+        let support = self.support(plan);
+        self.explain_identity(plan);
+        let bundle = bundle_write(&self.situation, self.objects);
+        let rollout = self.rollout(bundle.is_some(), plan);
+        let has_namespace = self.live.get(&Kind::Namespace.named("", self.agent.namespace)).is_some();
+        let late_rehearsal = plan.rehearsal.take_if(|_| !has_namespace);
+        if let Some(hold) = self.situation.hold.filter(|_| self.can_be_held(bundle.is_some(), plan)) {
+            return plan.hold(hold);
+        }
+
+        self.mark_former_namespaces(plan);
+        if !has_namespace {
+            plan.downstream([Write::Upsert(self.marked(render::namespace(self.settings())))]);
+            plan.send(Target::Rehearsal, late_rehearsal);
+        }
+        let state = self.write_config_map(plan);
+        plan.downstream(support.writes);
+        self.reregister(plan);
+        let is_alone = self.stop_former_agents(plan);
+        if let Some(write) = bundle.filter(|_| is_alone) {
+            explain_bundle(&self.situation, &write, plan);
+            plan.send(Target::Management, [write]);
+        }
+        if is_alone {
+            self.roll_out(&rollout, plan);
+            plan.downstream(support.removals);
+        }
+        self.restart_pods(&state, &rollout, plan);
+        self.remove_leftovers(&state, plan);
+
+        if plan.reasons.iter().any(|reason| reason.field == NOT_INSTALLED) {
+            plan.reasons.retain(|reason| reason.field == NOT_INSTALLED);
+        }
+        if plan.kind() >= ChangeKind::Restart && plan.wait.is_none() {
+            plan.sighting.pod_trouble = None;
+            plan.sighting.is_starting = true;
+        }
+        plan.sighting.is_registering |= plan.has(ChangeKind::Reregister);
+    }
+
+    /// Only a working agent is worth sparing, and only before the change has begun.
+    fn can_be_held(&self, is_bundle_changing: bool, plan: &Plan) -> bool {
+        let would_restart = plan.has(ChangeKind::Reregister)
+            || plan.has(ChangeKind::Restart)
+            || (plan.has(ChangeKind::Rollout) && (is_bundle_changing || self.situation.bundle_owner.is_none()));
+        let is_urgent = plan.reasons.iter().any(|reason| matches!(reason.field, identity::FORCED | "credential"));
+        let current = self.live.formers().find(|former| self.is_moving() && former.is_running()).unwrap_or(self.agent);
+        let is_working = current.credential().is_some() && current.pods().any(is_ready) && !self.situation.is_silent;
+        would_restart && is_working && !is_urgent && !self.owes_restart()
+    }
+
+    fn settings(&self) -> &Settings {
+        self.situation.settings
+    }
+
+    fn marked(&self, object: Value) -> Value {
+        objectset::mark(object, &names::agent_set(self.settings().scope()))
+    }
+
+    fn is_moving(&self) -> bool {
+        !self.agent.is_running() && self.live.formers().any(|former| former.workloads().next().is_some())
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.situation.is_paused || self.situation.bundle_deployment.is_some_and(|deployment| deployment.is_frozen)
+    }
+
+    /// Whether the agent has a credential here, and has checked in since it stored it.
+    fn has_checked_in(&self) -> bool {
+        let status = self.situation.status;
+        let stored = self.agent.credential().and_then(|credential| credential.secret.time("/metadata/creationTimestamp"));
+        status.text("/agent/namespace") == self.agent.namespace
+            && stored.zip(status.time("/agent/lastSeen")).is_some_and(|(stored, seen)| seen >= stored)
+    }
+}

@@ -1,0 +1,141 @@
+//! An agent's effective settings, each paired with its source.
+
+use std::{collections::BTreeMap, ops::Deref, time::Duration};
+
+use serde_json::Value;
+
+use super::endpoint::{Endpoint, TlsMode};
+use crate::{
+    api::Key,
+    fleet::{duration::GoDuration, version::Version},
+    json::JsonExt,
+};
+
+/// The agent reads an interval of zero as this.
+const DEFAULT_INTERVAL: GoDuration = GoDuration::seconds(15 * 60);
+
+/// Where a value comes from. The names are public: they appear in reports and metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::IntoStaticStr)]
+pub enum Source {
+    Cluster,
+    /// The kubeconfig Secret.
+    Secret,
+    ConfigMap,
+    /// Our own flags and variables.
+    Process,
+    /// The `fleet-controller` Deployment.
+    FleetController,
+    ImageTag,
+    /// Nothing names a value for now, so the agent keeps the one it has.
+    Deployed,
+    BuiltIn,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sourced<T> {
+    pub value: T,
+    pub source: Source,
+    pub overridden: Vec<(Source, T)>,
+}
+
+impl<T> Sourced<T> {
+    /// The first candidate that has a value, else the built-in one.
+    pub fn first(candidates: impl IntoIterator<Item = (Source, Option<T>)>, built_in: T) -> Self {
+        let mut given = candidates.into_iter().filter_map(|(source, value)| Some((source, value?)));
+        let (source, value) = given.next().unwrap_or((Source::BuiltIn, built_in));
+        Self { value, source, overridden: given.collect() }
+    }
+}
+
+impl<T> Deref for Sourced<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub cluster: Key,
+    /// Whether we reach the cluster through a kubeconfig. If not, the Bundle is all we have.
+    pub is_imported: bool,
+    pub client_id: Sourced<String>,
+    pub redeploy_generation: Sourced<i64>,
+    pub labels: BTreeMap<String, String>,
+
+    /// Empty while it is not known.
+    pub url: Sourced<String>,
+    pub ca: Sourced<String>,
+    pub tls_mode: Sourced<TlsMode>,
+
+    pub namespace: Sourced<String>,
+    pub version: Sourced<Version>,
+    pub image: Sourced<String>,
+    pub pull_policy: Sourced<String>,
+    pub pull_secrets: Sourced<Vec<String>>,
+
+    pub checkin_interval: Sourced<GoDuration>,
+    pub garbage_collection_interval: Sourced<GoDuration>,
+    pub bundle_deployment_workers: Sourced<String>,
+    pub drift_workers: Sourced<String>,
+
+    pub replicas: Sourced<i32>,
+    pub lease_duration: Sourced<GoDuration>,
+    pub retry_period: Sourced<GoDuration>,
+    pub renew_deadline: Sourced<GoDuration>,
+    /// The debug level, if agents debug.
+    pub debug: Sourced<Option<i32>>,
+    pub security_context: Sourced<bool>,
+    pub gvk_mapping: Sourced<String>,
+    pub copy_resources: Sourced<bool>,
+
+    /// Added to the two that every agent has.
+    pub tolerations: Sourced<Value>,
+    pub affinity: Sourced<Value>,
+    pub resources: Sourced<Value>,
+    pub env: Sourced<Value>,
+    pub host_network: Sourced<bool>,
+    pub priority_class: Sourced<Value>,
+    /// `minAvailable` or `maxUnavailable`, as in a PodDisruptionBudget.
+    pub disruption_budget: Sourced<Value>,
+
+    pub notes: Vec<String>,
+}
+
+impl Settings {
+    /// `spec.agentNamespace` as typed, which the agent uses to tell its objects from another agent's.
+    pub fn scope(&self) -> &str {
+        if self.namespace.source == Source::Cluster { &self.namespace } else { "" }
+    }
+
+    pub fn key(&self, name: &str) -> Key {
+        Key::new(&self.namespace, name)
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint { url: self.url.value.clone(), ca: self.ca.value.clone() }
+    }
+
+    /// Only the ConfigMap's pull Secrets are ours to copy. A Cluster names ones that it already has.
+    pub fn copied_pull_secrets(&self) -> &[String] {
+        if self.is_imported && self.pull_secrets.source == Source::ConfigMap { &self.pull_secrets } else { &[] }
+    }
+
+    /// How often the agent really checks in, which a Cluster's own variable can override.
+    pub fn checkin_period(&self) -> Duration {
+        let own = self.env.items("").iter().rfind(|variable| variable["name"] == "CHECKIN_INTERVAL");
+        let interval = own.and_then(|variable| variable.text("/value").parse().ok());
+        effective_interval(interval.unwrap_or(*self.checkin_interval)).positive().unwrap_or_default()
+    }
+}
+
+pub fn effective_interval(interval: GoDuration) -> GoDuration {
+    if interval > GoDuration::ZERO { interval } else { DEFAULT_INTERVAL }
+}

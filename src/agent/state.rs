@@ -1,0 +1,79 @@
+//! What the live objects cannot tell, kept in one annotation on the agent's ConfigMap.
+//!
+//! This is stored data: later releases must read it, so fields may be added but never changed.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{fleet::names, json::JsonExt};
+
+pub const ANNOTATION: &str = "fleet-agent-operator.io/state";
+const VERSION: u32 = 1;
+/// A namespace move leaves one entry. More than a few can only be a hostile cluster's doing.
+const MAX_OTHER_NAMESPACES: usize = 8;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct State {
+    pub version: u32,
+    /// The `redeployAgentGeneration` that was served.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<i64>,
+    /// The digest of the CA that the agent was given. It may drop the CA from its credential.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
+    /// Other namespaces in which this agent has objects, during a move.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub namespaces: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<Step>,
+}
+
+/// A restart, recorded before it begins. It is over when the objects that it names are gone, so
+/// there is no write to mark it done, and a crash can neither lose it nor repeat it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Step {
+    /// The UIDs of the pods to replace.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<String>,
+    /// The digest of their pod template. Once that changes, the rollout replaces them.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub template: String,
+    /// The UID of the credential to set aside.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credential: Option<String>,
+}
+
+impl State {
+    /// An annotation that is missing or unreadable says nothing, and so causes nothing.
+    pub fn of(config_map: &Value) -> Self {
+        let mut state: Self = serde_json::from_str(config_map.annotation(ANNOTATION)).unwrap_or_default();
+        state.namespaces.retain(|namespace| names::is_dns_label(namespace));
+        state.namespaces.truncate(MAX_OTHER_NAMESPACES);
+        state
+    }
+
+    pub fn write_to(&self, config_map: &mut Value) {
+        let text = serde_json::to_string(&Self { version: VERSION, ..self.clone() }).unwrap_or_default();
+        crate::json::set_path(config_map, &["metadata", "annotations", ANNOTATION], text.into());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_first_format_reads_and_writes_unchanged() {
+        let stored = r#"{"version":1,"generation":3,"ca":"none","namespaces":["old"],"step":{"pods":["p"],"template":"t","credential":"c"}}"#;
+        let config_map = json!({"metadata": {"annotations": {ANNOTATION: stored}}});
+        let state = State::of(&config_map);
+        assert_eq!(state.generation, Some(3));
+        let mut rewritten = json!({});
+        state.write_to(&mut rewritten);
+        assert_eq!(rewritten, config_map);
+    }
+}

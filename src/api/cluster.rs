@@ -1,0 +1,159 @@
+//! Fleet's Cluster.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use jiff::Timestamp;
+use serde_json::{Map, Value, json};
+
+use super::{Key, Kind, RawObject};
+use crate::{
+    fleet::{
+        gojson::{self, Field, Presence::IfNotEmpty, Presence::IfSet, Type},
+        keys, names,
+        objectset::Owner,
+        schemas,
+    },
+    json::JsonExt,
+};
+
+/// The fields of the spec that concern the agent.
+const SPEC_FIELDS: &[Field] = &[
+    Field("clientID", IfNotEmpty, &Type::Text),
+    Field("kubeConfigSecret", IfNotEmpty, &Type::Text),
+    Field("kubeConfigSecretNamespace", IfNotEmpty, &Type::Text),
+    Field("agentNamespace", IfNotEmpty, &Type::Text),
+    Field("privateRepoURL", IfNotEmpty, &Type::Text),
+    Field("redeployAgentGeneration", IfNotEmpty, &Type::Integer),
+    Field("paused", IfNotEmpty, &Type::Bool),
+    Field("hostNetwork", IfNotEmpty, &Type::Bool),
+    Field("agentEnvVars", IfNotEmpty, &schemas::ENV),
+    Field("agentTolerations", IfSet, &schemas::TOLERATIONS),
+    Field("agentAffinity", IfSet, &schemas::AFFINITY),
+    Field("agentResources", IfSet, &schemas::RESOURCES),
+    Field("agentPullSecrets", IfSet, &schemas::SECRET_NAMES),
+    Field("agentSchedulingCustomization", IfSet, &schemas::SCHEDULING),
+];
+
+/// Status fields that Fleet's main controller owns. They are most of a Cluster's size.
+const FOREIGN_STATUS: [&str; 3] = ["summary", "resourceCounts", "display"];
+
+#[derive(Clone, Debug)]
+pub struct Cluster {
+    pub key: Key,
+    pub uid: Box<str>,
+    pub revision: u64,
+    pub generation: i64,
+    pub created: Timestamp,
+    pub is_deleting: bool,
+    pub labels: BTreeMap<String, String>,
+    /// The token that a self-registered Cluster is bound to.
+    pub registered_token: Option<Box<str>>,
+    pub client_id: Box<str>,
+    /// Set for imported Clusters, absent for self-registered ones.
+    pub kubeconfig_secret: Option<Key>,
+    /// `status.namespace`, empty until it is assigned.
+    pub namespace: Box<str>,
+    pub check_in: Option<CheckIn>,
+    // Compact JSON, which takes a tenth of the memory of a parsed tree.
+    spec: Result<Box<str>, Box<str>>,
+    status: Box<str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CheckIn {
+    /// By the agent's clock.
+    pub last_seen: Timestamp,
+    /// By our clock, if we were watching when it arrived.
+    pub witnessed: Option<Instant>,
+}
+
+impl CheckIn {
+    /// When the agent was last heard from, free of its clock's error where we know better.
+    pub fn heard_at(&self, now: Timestamp) -> Timestamp {
+        self.witnessed.and_then(|at| now.checked_sub(at.elapsed()).ok()).unwrap_or(self.last_seen)
+    }
+}
+
+impl Cluster {
+    pub fn from_raw(raw: &RawObject, previous: Option<&Self>) -> Self {
+        let key = raw.key();
+        let spec = RawObject::json(&raw.spec);
+        let mut status = RawObject::json(&raw.status);
+        if let Value::Object(fields) = &mut status {
+            fields.retain(|name, _| !FOREIGN_STATUS.contains(&name.as_str()));
+        }
+        let check_in = status.time("/agent/lastSeen").map(|last_seen| {
+            let unchanged = previous.and_then(|old| old.check_in).filter(|old| old.last_seen == last_seen);
+            unchanged.unwrap_or(CheckIn { last_seen, witnessed: previous.map(|_| Instant::now()) })
+        });
+        let secret_namespace = Some(spec.text("/kubeConfigSecretNamespace")).filter(|name| !name.is_empty());
+        let kubeconfig_secret = Some(spec.text("/kubeConfigSecret"))
+            .filter(|name| !name.is_empty())
+            .map(|name| Key::new(secret_namespace.unwrap_or(key.namespace()), name));
+        let known: Map<String, Value> =
+            SPEC_FIELDS.iter().map(|field| (field.0.to_owned(), spec[field.0].clone())).collect();
+        let canonical = gojson::canonical(&known.into(), &Type::Struct(SPEC_FIELDS));
+        Self {
+            uid: raw.uid().into(),
+            revision: raw.revision(),
+            generation: raw.metadata.generation.unwrap_or_default(),
+            created: raw.created(),
+            is_deleting: raw.is_deleting(),
+            labels: raw.metadata.labels.clone().unwrap_or_default(),
+            registered_token: raw.annotation(keys::REGISTERED_TOKEN).map(Box::from),
+            client_id: spec.text("/clientID").into(),
+            kubeconfig_secret,
+            namespace: status.text("/namespace").into(),
+            check_in,
+            spec: canonical.map(|spec| spec.to_string().into()).map_err(|e| e.under("spec").to_string().into()),
+            status: status.to_string().into(),
+            key,
+        }
+    }
+
+    /// The spec as Go would decode it, or the field that does not decode.
+    pub fn spec(&self) -> Result<Value, &str> {
+        self.spec.as_deref().map(|text| serde_json::from_str(text).unwrap_or_default()).map_err(|error| &**error)
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.status).unwrap_or_default()
+    }
+
+    /// Whether the Cluster is on its way out, or another manager has claimed it.
+    pub fn is_skipped(&self) -> bool {
+        self.is_deleting || self.labels.get(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty())
+    }
+
+    /// The namespace that holds this Cluster's BundleDeployments and its agent's account.
+    pub fn namespace_or_default(&self) -> String {
+        if self.namespace.is_empty() {
+            names::cluster_namespace(self.key.namespace(), self.key.name())
+        } else {
+            self.namespace.to_string()
+        }
+    }
+
+    pub fn import_token(&self) -> Key {
+        self.key.sibling(&names::import_token(self.key.name()))
+    }
+
+    pub fn bundle(&self) -> Key {
+        self.key.sibling(&names::agent_bundle(self.key.name()))
+    }
+
+    pub fn as_owner(&self) -> Owner<'_> {
+        Owner { kind: Kind::Cluster, key: &self.key, uid: &self.uid }
+    }
+
+    /// A patch that fails if the Cluster has changed since it was read.
+    pub fn guarded(&self, mut patch: Value) -> Value {
+        crate::json::merge(&mut patch, &json!({"metadata": {"resourceVersion": self.revision.to_string()}}));
+        patch
+    }
+
+    /// Of Clusters that claim the same thing, the smallest keeps it.
+    pub fn seniority(&self) -> (Timestamp, &Key) {
+        (self.created, &self.key)
+    }
+}

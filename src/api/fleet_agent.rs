@@ -1,0 +1,147 @@
+//! FleetAgent: the operator's report on one Cluster's agent.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Kind, RawObject};
+use crate::digest::Digest;
+
+pub const READY: &str = "Ready";
+pub const DEPLOYED: &str = "Deployed";
+pub const HEALTHY: &str = "Healthy";
+
+/// There is nothing to set: edit the Cluster of the same name.
+#[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[kube(
+    group = "fleet-agent-operator.io",
+    version = "v1alpha1",
+    kind = "FleetAgent",
+    namespaced,
+    status = "FleetAgentStatus",
+    category = "fleet",
+    doc = "The operator's report on the agent of the Cluster with the same name. It holds no secrets.",
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.applied.version"}"#,
+    printcolumn = r#"{"name":"Change","type":"string","jsonPath":".status.changes[0].kind"}"#,
+    printcolumn = r#"{"name":"Because","type":"string","jsonPath":".status.changes[0].reasons[0].field"}"#,
+    printcolumn = r#"{"name":"Changed","type":"date","jsonPath":".status.changes[0].time"}"#,
+    printcolumn = r#"{"name":"Image","type":"string","priority":1,"jsonPath":".status.applied.image"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+pub struct FleetAgentSpec {}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FleetAgentStatus {
+    /// The generation of the Cluster that this report describes.
+    pub observed_generation: i64,
+    /// Ready, Deployed and Healthy. Their observedGeneration is the Cluster's.
+    pub conditions: Vec<Condition>,
+    /// The effective settings. While the input is invalid, these are the last valid ones.
+    pub settings: Vec<Setting>,
+    /// What the agent was last given, or found to have.
+    pub applied: Option<Applied>,
+    /// The last ten changes, newest first.
+    pub changes: Vec<Change>,
+    /// Things worth knowing that stop nothing.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub struct Setting {
+    pub name: String,
+    /// The value, or its digest if it may be secret.
+    pub value: String,
+    /// Where the value comes from.
+    pub source: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct Applied {
+    /// Covers every setting. It can spare a look at the cluster, but never causes a write.
+    pub digest: String,
+    pub image: String,
+    /// The Fleet version whose manifest the agent has.
+    pub version: String,
+    pub namespace: String,
+    /// The source of each setting that was not built in.
+    pub sources: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub struct Change {
+    pub time: Time,
+    /// Update, Restart, Rollout or Reregister.
+    pub kind: String,
+    pub reasons: Vec<ChangeReason>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ChangeReason {
+    /// The setting or object that differed.
+    pub field: String,
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old_source: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub new_source: Option<String>,
+}
+
+/// What the cache keeps of a FleetAgent: enough to tell that a report need not be written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReportSummary {
+    pub uid: Box<str>,
+    pub cluster_uid: Box<str>,
+    pub conditions: Digest,
+    pub settings: Digest,
+    pub applied: Digest,
+    pub applied_digest: Option<Digest>,
+    pub applied_namespace: Box<str>,
+    pub version: Box<str>,
+    /// The reason of the Ready condition.
+    pub state: Box<str>,
+    pub deployed_reason: Box<str>,
+}
+
+impl ReportSummary {
+    pub fn from_raw(raw: &RawObject) -> Self {
+        let status: FleetAgentStatus = RawObject::lenient(&raw.status);
+        let reason = |of: &str| status.condition(of).map(|c| c.reason.as_str().into()).unwrap_or_default();
+        let applied = status.applied.clone().unwrap_or_default();
+        Self {
+            uid: raw.uid().into(),
+            cluster_uid: raw.owner(Kind::Cluster).map(|owner| owner.uid.as_str().into()).unwrap_or_default(),
+            conditions: conditions_digest(&status.conditions),
+            settings: digest(&(&status.settings, &status.notes)),
+            applied: digest(&applied),
+            applied_digest: Digest::parse(&applied.digest),
+            applied_namespace: applied.namespace.into(),
+            version: applied.version.into(),
+            state: reason(READY),
+            deployed_reason: reason(DEPLOYED),
+        }
+    }
+}
+
+impl FleetAgentStatus {
+    pub fn condition(&self, of_type: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == of_type)
+    }
+}
+
+pub fn digest(part: &impl Serialize) -> Digest {
+    Digest::of(serde_json::to_vec(part).unwrap_or_default())
+}
+
+/// Leaves out the transition times, which a new report inherits.
+pub fn conditions_digest(conditions: &[Condition]) -> Digest {
+    let timeless = conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message, c.observed_generation));
+    digest(&timeless.collect::<Vec<_>>())
+}

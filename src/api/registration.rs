@@ -1,0 +1,90 @@
+//! Fleet's ClusterRegistration: an agent's request for a credential.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::{Key, Kind, RawObject};
+use crate::{
+    fleet::{keys, names, objectset::Owner},
+    json::JsonExt,
+};
+
+/// Orders requests from the same second: the resourceVersion at which we first saw each.
+pub const SEQUENCE_ANNOTATION: &str = "fleet-agent-operator.io/sequence";
+/// Why the request is not granted. It also keeps a restart from repeating the Event.
+pub const NOT_GRANTED_ANNOTATION: &str = "fleet-agent-operator.io/not-granted";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub key: Key,
+    pub uid: Box<str>,
+    pub created: Timestamp,
+    pub sequence: u64,
+    pub client_id: Box<str>,
+    /// The Secret from which the agent collects its credential. Empty without a `clientRandom`.
+    pub credential_secret: Box<str>,
+    /// The token that the request names, empty if none. Anyone can claim any name.
+    pub token: Box<str>,
+    /// Only kept until the request has a Cluster.
+    pub cluster_labels: BTreeMap<String, String>,
+    /// `status.clusterName`, in the same namespace.
+    pub cluster: Option<Key>,
+    pub owner_uid: Option<Box<str>>,
+    pub is_granted: bool,
+    pub not_granted: Option<Box<str>>,
+}
+
+impl Registration {
+    /// `None` for a request that is meant for another manager.
+    pub fn from_raw(raw: &RawObject, previous: Option<&Self>) -> Option<Self> {
+        if raw.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty()) {
+            return None;
+        }
+        let (key, spec, status) = (raw.key(), RawObject::json(&raw.spec), RawObject::json(&raw.status));
+        let cluster = Some(status.text("/clusterName")).filter(|name| !name.is_empty()).map(|name| key.sibling(name));
+        let labels = spec["clusterLabels"].as_object().filter(|_| cluster.is_none()).into_iter().flatten();
+        let remembered = previous.filter(|old| &*old.uid == raw.uid()).map(|old| old.sequence);
+        let recorded = || raw.annotation(SEQUENCE_ANNOTATION)?.parse().ok().filter(|at| *at < raw.revision());
+        let credential_secret = match spec.text("/clientRandom") {
+            "" => String::new(),
+            random => names::credential_secret(spec.text("/clientID"), random),
+        };
+        Some(Self {
+            uid: raw.uid().into(),
+            created: raw.created(),
+            sequence: remembered.or_else(recorded).unwrap_or(raw.revision()),
+            client_id: spec.text("/clientID").into(),
+            credential_secret: credential_secret.into(),
+            token: raw.label(keys::REGISTRATION_TOKEN).unwrap_or_default().into(),
+            cluster_labels: labels.map(|(name, value)| (name.clone(), value.text("").to_owned())).collect(),
+            cluster,
+            owner_uid: raw.owner(Kind::Cluster).map(|owner| owner.uid.as_str().into()),
+            is_granted: status["granted"] == Value::Bool(true),
+            not_granted: raw.annotation(NOT_GRANTED_ANNOTATION).map(Box::from),
+            key,
+        })
+    }
+
+    /// The workspace and clientID. Requests that share them are reconciled together.
+    pub fn client(&self) -> Key {
+        self.key.sibling(&self.client_id)
+    }
+
+    pub fn order(&self) -> (Timestamp, u64) {
+        (self.created, self.sequence)
+    }
+
+    pub fn account(&self, cluster_namespace: &str) -> Key {
+        Key::new(cluster_namespace, &names::account(self.key.name(), &self.uid))
+    }
+
+    pub fn account_secret(&self, cluster_namespace: &str) -> Key {
+        Key::new(cluster_namespace, &names::account_secret(self.account(cluster_namespace).name()))
+    }
+
+    pub fn as_owner(&self) -> Owner<'_> {
+        Owner { kind: Kind::ClusterRegistration, key: &self.key, uid: &self.uid }
+    }
+}

@@ -1,0 +1,60 @@
+//! Why a request failed.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot {request}: {fault}")]
+pub struct RequestError {
+    /// A verb and an object, such as `patch Deployment a/b`.
+    pub request: String,
+    pub fault: Fault,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    /// The API server said no.
+    #[error("{message}")]
+    Status { code: u16, message: String },
+    /// Something answered, but not as Kubernetes does.
+    #[error("the reply (HTTP {0}) is not from a Kubernetes API server")]
+    Foreign(u16),
+    #[error("the reply is larger than {} MiB", .0 >> 20)]
+    TooLarge(usize),
+    #[error("no reply within {0:?}")]
+    Timeout(Duration),
+    #[error("{0}")]
+    Transport(String),
+    #[error("this replica does not hold the Leases")]
+    NotLeading,
+}
+
+impl RequestError {
+    pub fn code(&self) -> Option<u16> {
+        match self.fault {
+            Fault::Status { code, .. } | Fault::Foreign(code) => Some(code),
+            _ => None,
+        }
+    }
+
+    fn has_status(&self, expected: u16) -> bool {
+        matches!(self.fault, Fault::Status { code, .. } if code == expected)
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.has_status(404)
+    }
+
+    /// The object exists already, or has changed since it was read.
+    pub fn is_conflict(&self) -> bool {
+        self.has_status(409)
+    }
+
+    pub fn is_untrusted_certificate(&self) -> bool {
+        matches!(&self.fault, Fault::Transport(message) if message.contains("invalid peer certificate"))
+    }
+}
+
+/// The innermost cause, which is the one that says what happened.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}

@@ -1,0 +1,151 @@
+//! The right to write: our own Lease among replicas, and Fleet's as a fence that keeps its
+//! agent management on standby.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    client::{Client, WriteGate},
+    error::RequestError,
+    lease::Lease,
+};
+use crate::{
+    api::{Key, OPERATOR},
+    problem::printable,
+    telemetry::{Telemetry, health::Readiness},
+};
+
+pub const FENCE: &str = "fleet-agentmanagement-lock";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timings {
+    pub lease: Duration,
+    pub renew_deadline: Duration,
+    pub retry: Duration,
+    pub fence: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Standing {
+    /// Another replica leads.
+    Standby(String),
+    /// Fleet's container holds the fence.
+    Fenced(String),
+    /// We have seized the fence, and Fleet may not have noticed yet.
+    Seizing,
+    Leading,
+}
+
+pub struct Leadership {
+    own: Lease,
+    fence: Lease,
+    timings: Timings,
+    may_seize: bool,
+    gate: WriteGate,
+    telemetry: Arc<Telemetry>,
+    standing: Option<Standing>,
+}
+
+/// Our Lease, under an identity that no other process has.
+pub fn own_lease(client: &Client, namespace: &str, duration: Duration) -> Lease {
+    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| OPERATOR.to_owned());
+    let identity = format!("{host}_{:08x}", rand::random::<u32>());
+    Lease::new(client.clone(), Key::new(namespace, OPERATOR), identity, duration)
+}
+
+/// Fleet's Lease, under one identity for all replicas, so that Fleet cannot slip in between two of them.
+pub fn fence_lease(client: &Client, namespace: &str, duration: Duration) -> Lease {
+    Lease::new(client.clone(), Key::new(namespace, FENCE), OPERATOR.to_owned(), duration)
+}
+
+impl Leadership {
+    pub fn new(client: &Client, namespace: &str, timings: Timings, may_seize: bool, telemetry: Arc<Telemetry>) -> Self {
+        let (own, fence) = (own_lease(client, namespace, timings.lease), fence_lease(client, namespace, timings.fence));
+        Self { own, fence, timings, may_seize, gate: WriteGate::default(), telemetry, standing: None }
+    }
+
+    pub fn gate(&self) -> WriteGate {
+        self.gate.clone()
+    }
+
+    /// Returns once we may write.
+    pub async fn acquire(&mut self) {
+        loop {
+            match self.renew().await {
+                Ok(Standing::Leading) => return,
+                Ok(_) => self.telemetry.readiness.set(Readiness::Ready),
+                Err(error) => {
+                    let message = format!("{error}. Check the connection, the namespace and our RBAC.");
+                    tracing::warn!("{message}");
+                    self.telemetry.readiness.set(Readiness::NotReady(message));
+                }
+            }
+            let quiet = self.fence.quiet_period().filter(|_| self.standing == Some(Standing::Seizing));
+            tokio::time::sleep(quiet.unwrap_or(Duration::MAX).min(self.timings.retry)).await;
+        }
+    }
+
+    /// Returns once we may not.
+    pub async fn keep(&mut self) {
+        while self.gate.is_open() {
+            tokio::time::sleep(self.timings.retry).await;
+            if let Err(error) = self.renew().await {
+                tracing::warn!("{error}");
+            }
+        }
+        self.standing = None;
+        self.telemetry.metrics.leader.set(0);
+        tracing::warn!("no longer leading");
+    }
+
+    /// Frees our Lease for the next replica. The fence stays, since an upgrade looks like an uninstall.
+    pub async fn resign(&mut self) {
+        self.gate.close();
+        if self.own.is_ours()
+            && let Err(error) = self.own.release().await
+        {
+            tracing::warn!("{error}");
+        }
+    }
+
+    async fn renew(&mut self) -> Result<Standing, RequestError> {
+        let started = Instant::now();
+        let rival = |lease: &Lease| printable(lease.rival().unwrap_or("another process"), 200);
+        let standing = if !self.own.hold(false).await? {
+            Standing::Standby(rival(&self.own))
+        } else if !self.fence.hold(self.may_seize).await? {
+            Standing::Fenced(rival(&self.fence))
+        } else if self.fence.quiet_period().is_some() {
+            Standing::Seizing
+        } else {
+            Standing::Leading
+        };
+        match standing {
+            Standing::Leading => self.gate.open_until(started + self.timings.renew_deadline),
+            _ => self.gate.close(),
+        }
+        let metrics = &self.telemetry.metrics;
+        metrics.leader.set((standing == Standing::Leading).into());
+        metrics.fleet_holds_lease.set(matches!(standing, Standing::Fenced(_)).into());
+        if self.standing.replace(standing.clone()).as_ref() != Some(&standing) {
+            self.announce(&standing);
+        }
+        Ok(standing)
+    }
+
+    fn announce(&self, standing: &Standing) {
+        match standing {
+            Standing::Standby(holder) => tracing::info!("standing by: {holder} leads"),
+            Standing::Fenced(holder) => tracing::warn!(
+                "standing by: Lease {FENCE} is held by {holder}, so Fleet manages the agents. --takeover replaces it."
+            ),
+            Standing::Seizing => {
+                let seconds = self.fence.quiet_period().unwrap_or_default().as_secs();
+                tracing::info!("seized Lease {FENCE}; waiting {seconds}s for Fleet to stop writing");
+            }
+            Standing::Leading => tracing::info!("leading"),
+        }
+    }
+}

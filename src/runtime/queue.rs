@@ -1,0 +1,157 @@
+//! A work queue on kube's scheduler: one reconcile per key at a time, each failing alone.
+//!
+//! kube's `Controller` does not reconcile deleted objects, has no per-object back-off, ends on a
+//! panic, and cannot give a waiting reconcile's place to another.
+
+use std::{
+    collections::{HashMap, HashSet},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{
+    StreamExt as _,
+    channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded},
+};
+use kube::runtime::scheduler::{ScheduleRequest, scheduler};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::JoinSet,
+    time::Instant,
+};
+use tracing::Instrument as _;
+
+use super::{backoff, error::RequestError};
+use crate::{api::Key, problem::Cause, telemetry::metrics::QueueMetrics};
+
+/// Reconciles that have given up their slot still hold a connection each.
+const MAX_IN_FLIGHT: usize = 512;
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LAST_RETRY: Duration = Duration::from_secs(60);
+/// The scheduler's timer cannot count past two years. Waking early only costs a look at the caches.
+const LONGEST_DELAY: Duration = Duration::from_secs(24 * 3600);
+
+/// When to reconcile again if nothing changes, if ever.
+pub type Reconciled = Result<Option<Duration>, RequestError>;
+
+pub struct Queue {
+    name: &'static str,
+    sender: UnboundedSender<ScheduleRequest<Key>>,
+    receiver: Mutex<Option<UnboundedReceiver<ScheduleRequest<Key>>>>,
+    /// Keys that are due and have not started.
+    waiting: Mutex<HashSet<Key>>,
+    metrics: QueueMetrics,
+}
+
+impl Queue {
+    pub fn new(name: &'static str, metrics: QueueMetrics) -> Self {
+        let (sender, receiver) = unbounded();
+        Self { name, sender, receiver: Mutex::new(Some(receiver)), waiting: Mutex::default(), metrics }
+    }
+
+    /// Reconciles the key as soon as possible, even if it is backing off.
+    pub fn add(&self, key: &Key) {
+        let mut waiting = self.waiting.lock();
+        if waiting.insert(key.clone()) {
+            self.metrics.depth.set(waiting.len() as i64);
+            self.schedule(key.clone(), Duration::ZERO);
+        }
+    }
+
+    fn schedule(&self, key: Key, delay: Duration) {
+        let run_at = Instant::now() + delay.min(LONGEST_DELAY);
+        let _ = self.sender.unbounded_send(ScheduleRequest { message: key, run_at });
+    }
+
+    fn start(&self, key: &Key) {
+        let mut waiting = self.waiting.lock();
+        waiting.remove(key);
+        self.metrics.depth.set(waiting.len() as i64);
+    }
+
+    /// Works through the queue until dropped, which cancels the running reconciles.
+    pub async fn run<F>(&self, slots: usize, reconcile: impl Fn(Key, Slot) -> F)
+    where
+        F: Future<Output = Reconciled> + Send + 'static,
+    {
+        let Some(requests) = self.receiver.lock().take() else { return };
+        let mut due = pin!(scheduler(requests));
+        let slots = Arc::new(Semaphore::new(slots));
+        let mut free_slot = None;
+        let mut tasks = JoinSet::new();
+        let mut started: HashMap<tokio::task::Id, (Key, Instant)> = HashMap::new();
+        let mut running: HashSet<Key> = HashSet::new();
+        let mut failures: HashMap<Key, u32> = HashMap::new();
+        loop {
+            let can_start = free_slot.is_some() && tasks.len() < MAX_IN_FLIGHT;
+            let next = async { due.as_mut().hold_unless(|key| !running.contains(key)).next().await };
+            tokio::select! {
+                permit = slots.clone().acquire_owned(), if free_slot.is_none() => free_slot = permit.ok(),
+                Some(key) = next, if can_start => {
+                    self.start(&key);
+                    let slot = Slot { permit: free_slot.take(), slots: slots.clone() };
+                    let span = tracing::info_span!("reconcile", controller = self.name, object = %key);
+                    let task = tasks.spawn(reconcile(key.clone(), slot).instrument(span));
+                    running.insert(key.clone());
+                    started.insert(task.id(), (key, Instant::now()));
+                }
+                Some(ended) = tasks.join_next_with_id() => {
+                    let id = ended.as_ref().map_or_else(|panic| panic.id(), |(id, _)| *id);
+                    let Some((key, since)) = started.remove(&id) else { continue };
+                    running.remove(&key);
+                    self.metrics.duration.observe(since.elapsed().as_secs_f64());
+                    self.finish(key, ended.ok().map(|(_, result)| result), &mut failures);
+                }
+            }
+        }
+    }
+
+    /// `result` is `None` after a panic.
+    fn finish(&self, key: Key, result: Option<Reconciled>, failures: &mut HashMap<Key, u32>) {
+        let attempts = failures.remove(&key).unwrap_or_default();
+        match result {
+            Some(Ok(None)) => return,
+            Some(Ok(Some(delay))) => return self.schedule(key, delay),
+            Some(Err(error)) if (error.is_conflict() || error.is_not_found()) && attempts < 5 => {
+                tracing::debug!(controller = self.name, object = %key, "retrying from a fresh view: {error}");
+            }
+            Some(Err(error)) => {
+                self.metrics.count_error(Cause::ManagementError.name());
+                tracing::warn!(controller = self.name, object = %key, "{error}");
+            }
+            None => {
+                self.metrics.count_error("Panic");
+                tracing::error!(controller = self.name, object = %key, "the reconcile panicked, which is a bug");
+            }
+        }
+        failures.insert(key.clone(), attempts.saturating_add(1));
+        self.schedule(key, backoff::exponential(FIRST_RETRY, attempts, LAST_RETRY));
+    }
+}
+
+/// A place among the reconciles that are doing work.
+pub struct Slot {
+    permit: Option<OwnedSemaphorePermit>,
+    slots: Arc<Semaphore>,
+}
+
+impl Slot {
+    /// For work outside a queue.
+    pub fn unlimited() -> Self {
+        Self { permit: None, slots: Arc::new(Semaphore::new(1)) }
+    }
+
+    /// Awaits something that may hang. Past `patience` the slot goes to another reconcile meanwhile.
+    pub async fn lend<T>(&mut self, patience: Duration, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        if let Ok(result) = tokio::time::timeout(patience, &mut work).await {
+            return result;
+        }
+        self.permit = None;
+        let result = work.await;
+        self.permit = self.slots.clone().acquire_owned().await.ok();
+        result
+    }
+}

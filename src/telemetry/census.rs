@@ -1,0 +1,173 @@
+//! Gauges about the fleet, counted at each scrape so that a series vanishes with its Cluster.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric as _},
+    metrics::{MetricType, gauge::ConstGauge},
+};
+
+use crate::{api::Key, fleet::version::Version};
+
+/// Enough to name the clusters in an alert. An outage of thousands is one page anyway.
+const MAX_TROUBLED_PER_STATE: usize = 20;
+const LOOP_RESTARTS: usize = 4;
+const LOOP_WINDOW: Duration = Duration::from_secs(30 * 60);
+const REDEPLOY_LOOP: &str = "RedeployLoop";
+
+/// A setting's name and source.
+type Sources = Arc<[(&'static str, &'static str)]>;
+
+pub struct AgentFacts {
+    pub state: &'static str,
+    pub is_troubled: bool,
+    pub version: Option<Version>,
+    /// The kind of change that is held, or that `--observe` would make.
+    pub pending: Option<&'static str>,
+    pub sources: Vec<(&'static str, &'static str)>,
+}
+
+struct Entry {
+    facts: AgentFacts,
+    sources: Sources,
+    restarts: Vec<Instant>,
+}
+
+#[derive(Default)]
+struct Fleet {
+    agents: BTreeMap<Key, Entry>,
+    /// Most agents have the same sources, so they share one list.
+    source_lists: HashSet<Sources>,
+    has_cluster_series: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Census(Arc<Mutex<Fleet>>);
+
+impl Census {
+    pub fn enable_cluster_series(&self) {
+        self.0.lock().has_cluster_series = true;
+    }
+
+    pub fn record(&self, cluster: &Key, mut facts: AgentFacts) {
+        let mut fleet = self.0.lock();
+        let list = std::mem::take(&mut facts.sources);
+        let sources = fleet.source_lists.get(list.as_slice()).cloned().unwrap_or_else(|| list.into());
+        fleet.source_lists.insert(sources.clone());
+        let restarts = fleet.agents.remove(cluster).map(|old| old.restarts).unwrap_or_default();
+        fleet.agents.insert(cluster.clone(), Entry { facts, sources, restarts });
+    }
+
+    pub fn count_restart(&self, cluster: &Key) {
+        if let Some(entry) = self.0.lock().agents.get_mut(cluster) {
+            entry.restarts.insert(0, Instant::now());
+            entry.restarts.truncate(LOOP_RESTARTS);
+        }
+    }
+
+    pub fn forget(&self, cluster: &Key) {
+        self.0.lock().agents.remove(cluster);
+    }
+
+    /// A replica that no longer leads knows nothing current.
+    pub fn clear(&self) {
+        self.0.lock().agents.clear();
+    }
+}
+
+type Series = BTreeMap<Vec<(&'static str, String)>, i64>;
+
+fn count(series: &mut Series, labels: &[(&'static str, &str)]) -> i64 {
+    let total = series.entry(labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect()).or_default();
+    *total += 1;
+    *total
+}
+
+impl Collector for Census {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let [mut agents, mut settings, mut pending, mut troubles, mut troubled, mut clusters] = <[Series; 6]>::default();
+        let mut sources: BTreeMap<(&str, &str), i64> = BTreeMap::new();
+        let fleet = self.0.lock();
+        for (key, Entry { facts, sources: list, restarts }) in &fleet.agents {
+            let version = facts.version.map_or("unknown".to_owned(), |version| version.to_string());
+            let named = |state| [("workspace", key.namespace()), ("cluster", key.name()), ("state", state)];
+            count(&mut agents, &[("state", facts.state), ("version", &version)]);
+            list.iter().for_each(|pair| *sources.entry(*pair).or_default() += 1);
+            if let Some(kind) = facts.pending {
+                count(&mut pending, &[("kind", kind)]);
+            }
+            let is_looping = restarts.get(LOOP_RESTARTS - 1).is_some_and(|oldest| oldest.elapsed() < LOOP_WINDOW);
+            for state in [facts.is_troubled.then_some(facts.state), is_looping.then_some(REDEPLOY_LOOP)].into_iter().flatten() {
+                if count(&mut troubles, &[("state", state)]) <= MAX_TROUBLED_PER_STATE as i64 {
+                    count(&mut troubled, &named(state));
+                }
+            }
+            if fleet.has_cluster_series {
+                count(&mut clusters, &[named(facts.state).as_slice(), &[("version", &version)]].concat());
+            }
+        }
+        drop(fleet);
+        for ((setting, source), total) in sources {
+            settings.insert(vec![("setting", setting.to_owned()), ("source", source.to_owned())], total);
+        }
+        for (name, help, series) in [
+            ("agents", "Agents by state and Fleet version.", agents),
+            ("settings", "Agents by where each setting comes from.", settings),
+            ("pending_changes", "Agents with a change that is held, or that --observe would make.", pending),
+            ("troubled_agents", "Agents that need attention.", troubles),
+            ("troubled_cluster_info", "Names the first troubled clusters of each state.", troubled),
+            ("cluster_info", "Every cluster, with --cluster-metrics.", clusters),
+        ] {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for (labels, total) in &series {
+                ConstGauge::new(*total).encode(family.encode_family(labels)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Census {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Census")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::telemetry::metrics::Metrics;
+
+    fn facts(state: &'static str) -> AgentFacts {
+        AgentFacts { state, is_troubled: state != "Ready", version: None, pending: None, sources: Vec::new() }
+    }
+
+    #[test]
+    fn an_outage_is_counted_whole_but_named_in_part() {
+        let metrics = Metrics::default();
+        (0..100).for_each(|n| metrics.census.record(&Key::new("ws", &n.to_string()), facts("Unreachable")));
+        let text = metrics.encode();
+        assert!(text.contains("fleet_agent_operator_troubled_agents{state=\"Unreachable\"} 100"), "{text}");
+        assert_eq!(text.matches("troubled_cluster_info{").count(), MAX_TROUBLED_PER_STATE);
+    }
+
+    #[test]
+    fn repeated_restarts_show_as_a_loop_that_goes_with_its_cluster() {
+        let (metrics, key) = (Metrics::default(), Key::new("ws", "edge"));
+        for _ in 0..LOOP_RESTARTS {
+            assert!(!metrics.encode().contains(REDEPLOY_LOOP));
+            metrics.census.record(&key, facts("Ready"));
+            metrics.census.count_restart(&key);
+        }
+        assert!(metrics.encode().contains("{workspace=\"ws\",cluster=\"edge\",state=\"RedeployLoop\"} 1"));
+        metrics.census.forget(&key);
+        assert!(!metrics.encode().contains("edge"));
+    }
+}
