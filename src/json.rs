@@ -61,8 +61,7 @@ pub fn decode_base64(encoded: &str) -> String {
 
 /// The `data` of a Secret with these entries.
 pub fn secret_data<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> Value {
-    let encoded: BTreeMap<_, _> =
-        entries.into_iter().map(|(key, text)| (key, BASE64_STANDARD.encode(text))).collect();
+    let encoded: BTreeMap<_, _> = entries.into_iter().map(|(key, text)| (key, BASE64_STANDARD.encode(text))).collect();
     encoded.into_iter().collect()
 }
 

@@ -1,4 +1,4 @@
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 mod agent;
 mod api;
 mod digest;
@@ -11,4 +11,6 @@ mod telemetry;
 #[cfg(test)]
 mod testing;
 mod yaml;
-pub fn main() -> std::process::ExitCode { std::process::ExitCode::SUCCESS }
+pub fn main() -> std::process::ExitCode {
+    std::process::ExitCode::SUCCESS
+}

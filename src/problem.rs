@@ -49,8 +49,7 @@ impl Problem {
 /// Text from outside as one line without control codes, cut to at most `max_bytes`.
 pub fn printable(text: &str, max_bytes: usize) -> String {
     let is_bidi_override = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut line: String =
-        text.chars().map(|c| if c.is_control() || is_bidi_override(c) { ' ' } else { c }).collect();
+    let mut line: String = text.chars().map(|c| if c.is_control() || is_bidi_override(c) { ' ' } else { c }).collect();
     if line.len() > max_bytes {
         line.truncate(line.floor_char_boundary(max_bytes.saturating_sub('…'.len_utf8())));
         line.push('…');

@@ -130,7 +130,10 @@ pub fn write(wanted: &Value, live: Option<&LiveBundle>, now: Timestamp) -> Optio
         return Some(Write::Upsert(wanted.clone()));
     };
     let mut merged = compare::with_marks(&live.object, wanted);
-    json::merge(&mut merged, &json!({"metadata": {"annotations": {CHANGED_AT: json::timestamp(now)}}, "spec": wanted["spec"]}));
+    json::merge(
+        &mut merged,
+        &json!({"metadata": {"annotations": {CHANGED_AT: json::timestamp(now)}}, "spec": wanted["spec"]}),
+    );
     // Fleet's controller writes the status all the time, and the fields above are ours alone, so
     // the UID is guard enough.
     let mut patch = json::merge_patch(&live.object, &merged)?;

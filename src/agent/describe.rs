@@ -58,7 +58,9 @@ pub fn describe(settings: &Settings) -> Vec<Described> {
         given => given.to_owned(),
     };
     let sorted_names = |names: &Vec<String>| {
-        or_none(names.iter().cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", "))
+        or_none(
+            names.iter().cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", "),
+        )
     };
     let interval = |name, setting| entry(name, setting, |value| effective_interval(*value).to_string());
     let priority = |class: &Value| compact(if class.is_null() { Value::Null } else { normalise::priority(class) });

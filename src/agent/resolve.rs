@@ -215,7 +215,8 @@ fn notes(settings: &Settings, config: &Config) -> Vec<String> {
     }
     let names_other_objects = !settings.priority_class.is_null() || !settings.pull_secrets.is_empty();
     if !settings.is_imported && (names_other_objects || !json::is_empty(&settings.disruption_budget)) {
-        let note = "This cluster registered itself, so create its PriorityClass, budget and pull Secrets there by hand.";
+        let note =
+            "This cluster registered itself, so create its PriorityClass, budget and pull Secrets there by hand.";
         notes.push(note.to_owned());
     }
     notes

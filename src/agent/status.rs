@@ -35,7 +35,8 @@ pub fn patch(cluster: &Cluster, progress: Progress, now: Timestamp) -> Option<Va
         fields.insert("namespace".into(), cluster.namespace_or_default().into());
     }
     if progress.has_no_agent {
-        let agent = Some(current["agent"].clone()).filter(|agent| agent.text("/namespace").is_empty() && cluster.check_in.is_none());
+        let agent = Some(current["agent"].clone())
+            .filter(|agent| agent.text("/namespace").is_empty() && cluster.check_in.is_none());
         let cleared = json!({"agent": agent, "agentDeployedGeneration": null, "agentConfigChanged": null});
         fields.extend(into_fields(cleared));
     } else if let Some(spec) = cluster.spec().ok().filter(|_| !cluster.is_skipped()) {
@@ -45,11 +46,13 @@ pub fn patch(cluster: &Cluster, progress: Progress, now: Timestamp) -> Option<Va
             fields.insert("agentConfigChanged".into(), true.into());
         }
         fields.extend(hashes);
-        fields.extend(progress.deployed.into_iter().flat_map(|(settings, config)| deployed(settings, config, &current)));
+        fields
+            .extend(progress.deployed.into_iter().flat_map(|(settings, config)| deployed(settings, config, &current)));
     }
     fields.retain(|name, value| differs(&current[name], value));
 
-    let steps = [("Processed", progress.processed), ("Imported", progress.imported), ("Reconciled", progress.reconciled)];
+    let steps =
+        [("Processed", progress.processed), ("Imported", progress.imported), ("Reconciled", progress.reconciled)];
     let mut conditions = current.items("/conditions").to_vec();
     for (name, problem) in steps {
         set_condition(&mut conditions, name, problem, now);
@@ -71,7 +74,8 @@ fn differs(current: &Value, wanted: &Value) -> bool {
 fn spec_hashes(spec: &Value, current: &Value) -> Value {
     let hash = |field: &str, of| hashes::spec_field(&spec[field], of);
     // Fleet sometimes stores the hash of the sorted list, and would only flip it back.
-    let sorted = hashes::spec_field(&hashes::sorted_tolerations(spec.items("/agentTolerations")).into(), &schemas::TOLERATIONS);
+    let sorted =
+        hashes::spec_field(&hashes::sorted_tolerations(spec.items("/agentTolerations")).into(), &schemas::TOLERATIONS);
     let stored_sorted = sorted.filter(|hash| hash == current.text("/agentTolerationsHash"));
     json!({
         "agentEnvVarsHash": hash("agentEnvVars", &schemas::ENV),
@@ -94,9 +98,10 @@ fn deployed(settings: &Settings, config: &Config, current: &Value) -> Map<String
         "agentTLSMode": settings.tls_mode.to_string(),
     }));
     if settings.url.source != Source::Deployed || current["apiServerURL"].is_null() {
-        let ca = if settings.ca.is_empty() { config.api_server_ca.as_ref().map(|_| "") } else { Some(settings.ca.as_str()) };
+        let ca =
+            if settings.ca.is_empty() { config.api_server_ca.as_ref().map(|_| "") } else { Some(settings.ca.as_str()) };
         fields.insert("apiServerURL".into(), settings.url.as_str().into());
-        fields.insert("apiServerCAHash".into(), hashes::api_server_ca(ca).into());
+        fields.insert("apiServerCAHash".into(), hashes::api_server_ca(ca.map(str::as_bytes)).into());
     }
     if settings.version.has(Feature::GarbageCollectionStatus) {
         fields.insert("garbageCollectionInterval".into(), settings.garbage_collection_interval.to_string().into());

@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use super::Key;
 use crate::json;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[derive(strum::Display, strum::EnumString, strum::IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
 pub enum Kind {
     Namespace,
     ConfigMap,
@@ -51,8 +52,13 @@ impl Kind {
             PriorityClass => "scheduling.k8s.io/v1",
             Lease => "coordination.k8s.io/v1",
             Event => "events.k8s.io/v1",
-            Cluster | ClusterGroup | ClusterRegistration | ClusterRegistrationToken | Bundle
-            | BundleDeployment | GitRepo => "fleet.cattle.io/v1alpha1",
+            Cluster
+            | ClusterGroup
+            | ClusterRegistration
+            | ClusterRegistrationToken
+            | Bundle
+            | BundleDeployment
+            | GitRepo => "fleet.cattle.io/v1alpha1",
             FleetAgent => "fleet-agent-operator.io/v1alpha1",
         }
     }

@@ -16,7 +16,11 @@ pub enum Write {
     Patch(ObjectId, Value),
     PatchStatus(ObjectId, Value),
     /// The UID keeps a stale view from deleting a successor.
-    Delete { id: ObjectId, uid: String, resource_version: Option<String> },
+    Delete {
+        id: ObjectId,
+        uid: String,
+        resource_version: Option<String>,
+    },
 }
 
 impl Write {

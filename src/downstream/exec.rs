@@ -76,7 +76,8 @@ impl Plugin {
 
     async fn run(&self) -> std::io::Result<Vec<u8>> {
         let exec = &self.0;
-        let request = json!({"apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false}});
+        let request =
+            json!({"apiVersion": exec["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": false}});
         let mut child = Command::new(exec.text("/command"))
             .args(exec.items("/args").iter().map(|argument| argument.text("")))
             .envs(exec.items("/env").iter().map(|variable| (variable.text("/name"), variable.text("/value"))))

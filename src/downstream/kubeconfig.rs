@@ -62,7 +62,11 @@ impl Kubeconfig {
             return Err(malformed("the kubeconfig's cluster.server is not an https:// URL"));
         }
         let plugin = Some(&user["exec"]).filter(|exec| !exec.is_null()).map(|exec| Plugin::new(exec, allowed_commands));
-        Ok(Self { cluster: pick(cluster, &CLUSTER_FIELDS), user: pick(user, &USER_FIELDS), plugin: plugin.transpose()? })
+        Ok(Self {
+            cluster: pick(cluster, &CLUSTER_FIELDS),
+            user: pick(user, &USER_FIELDS),
+            plugin: plugin.transpose()?,
+        })
     }
 
     pub fn server(&self) -> &str {
@@ -93,7 +97,8 @@ impl Kubeconfig {
         });
         let typed: KubeKubeconfig = serde_path_to_error::deserialize(rebuilt)
             .map_err(|error| malformed(format!("the kubeconfig's {} has the wrong type", error.path())))?;
-        let unusable = |cause: String| malformed(format!("the kubeconfig's certificates, key or proxy are unusable: {cause}"));
+        let unusable =
+            |cause: String| malformed(format!("the kubeconfig's certificates, key or proxy are unusable: {cause}"));
         let config = kube::Config::from_custom_kubeconfig(typed, &KubeConfigOptions::default()).await;
         let config = config.map_err(|error| unusable(root_cause(&error)))?;
         // kube's message for an unsupported proxy repeats the URL, with its password.
@@ -106,15 +111,22 @@ impl Kubeconfig {
 
 fn entry<'a>(document: &'a Value, kind: &str, name: &str) -> Result<&'a Value, Refusal> {
     let found = document[format!("{kind}s")].items("").iter().find(|entry| entry["name"] == name);
-    found.map(|entry| &entry[kind]).ok_or_else(|| malformed(format!("the kubeconfig has no {kind} {:?}", printable(name, 100))))
+    found
+        .map(|entry| &entry[kind])
+        .ok_or_else(|| malformed(format!("the kubeconfig has no {kind} {:?}", printable(name, 100))))
 }
 
 fn pick(section: &Value, fields: &[&str]) -> Value {
-    fields.iter().filter(|field| !json::is_empty(&section[**field])).map(|field| (*field, section[*field].clone())).collect()
+    fields
+        .iter()
+        .filter(|field| !json::is_empty(&section[**field]))
+        .map(|field| (*field, section[*field].clone()))
+        .collect()
 }
 
 fn refuse_files_and_providers(cluster: &Value, user: &Value) -> Result<(), Refusal> {
-    let files = [(cluster, "certificate-authority"), (user, "client-certificate"), (user, "client-key"), (user, "tokenFile")];
+    let files =
+        [(cluster, "certificate-authority"), (user, "client-certificate"), (user, "client-key"), (user, "tokenFile")];
     if let Some((_, field)) = files.iter().find(|(section, field)| !json::is_empty(&section[field])) {
         return Err(Refusal {
             fault: format!("the kubeconfig's {field} names a file, and files are never read"),
@@ -151,7 +163,10 @@ mod tests {
 
     #[test]
     fn commands_and_files_are_refused_by_field() {
-        assert!(fault(&kubeconfig(json!({"certificate-authority": "/ca"}), json!({}))).contains("certificate-authority names a file"));
+        assert!(
+            fault(&kubeconfig(json!({"certificate-authority": "/ca"}), json!({})))
+                .contains("certificate-authority names a file")
+        );
         for (field, value) in [
             ("tokenFile", json!("/token")),
             ("client-key", json!("/key")),
@@ -165,7 +180,8 @@ mod tests {
 
     #[test]
     fn only_known_inline_fields_are_kept() {
-        let text = kubeconfig(json!({"tls-server-name": "api", "surprise": 1}), json!({"token": "t", "token-file": "/x"}));
+        let text =
+            kubeconfig(json!({"tls-server-name": "api", "surprise": 1}), json!({"token": "t", "token-file": "/x"}));
         let parsed = Kubeconfig::parse(&text, &[]).unwrap();
         assert_eq!(parsed.cluster, json!({"server": "https://localhost:1/k8s/clusters/c-1", "tls-server-name": "api"}));
         assert_eq!(parsed.user, json!({"token": "t"}));

@@ -40,7 +40,12 @@ impl<'a> Observer<'a> {
     }
 
     /// Reads the agent, given whether its namespace exists and where else it may have lived.
-    pub async fn read_all(&mut self, settings: &Settings, has_namespace: bool, hints: Vec<String>) -> Result<(), RequestError> {
+    pub async fn read_all(
+        &mut self,
+        settings: &Settings,
+        has_namespace: bool,
+        hints: Vec<String>,
+    ) -> Result<(), RequestError> {
         let namespace = settings.namespace.as_str();
         if has_namespace {
             self.read_agent(namespace, settings.version.has(Feature::SplitContainers)).await?;
@@ -103,7 +108,10 @@ impl<'a> Observer<'a> {
             self.read(Kind::ConfigMap.named(&namespace, names::AGENT)).await?;
             let mut owner = Observed::default();
             let credential = self.client.get(&Kind::Secret.named(&namespace, names::AGENT)).await?;
-            credential.into_iter().chain(self.live.agent(&namespace).config_map().cloned()).for_each(|proof| owner.insert(proof));
+            credential
+                .into_iter()
+                .chain(self.live.agent(&namespace).config_map().cloned())
+                .for_each(|proof| owner.insert(proof));
             if owner.agent(&namespace).belongs_to(&settings.cluster, &settings.client_id) {
                 self.read_agent(&namespace, false).await?;
                 hints.extend(self.live.agent(&namespace).state().namespaces);

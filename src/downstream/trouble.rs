@@ -20,8 +20,11 @@ pub struct Explainer {
 
 impl Explainer {
     pub fn new(kubeconfig: &Kubeconfig, kubeconfig_secret: &Key) -> Self {
-        let mut explainer =
-            Self { server: public_url(kubeconfig.server()), kubeconfig_secret: kubeconfig_secret.clone(), secrets: Vec::new() };
+        let mut explainer = Self {
+            server: public_url(kubeconfig.server()),
+            kubeconfig_secret: kubeconfig_secret.clone(),
+            secrets: Vec::new(),
+        };
         explainer.hide(kubeconfig.secrets());
         explainer
     }

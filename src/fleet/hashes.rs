@@ -18,7 +18,7 @@ pub fn spec_field(value: &Value, of: &Type) -> Option<String> {
 }
 
 /// The hash of the management CA. An absent CA and an empty one differ.
-pub fn api_server_ca(pem: Option<&str>) -> String {
+pub fn api_server_ca(pem: Option<&[u8]>) -> String {
     match pem {
         Some(pem) => sha224_hex(&format!("\"{}\"", BASE64_STANDARD.encode(pem))),
         None => sha224_hex("null"),

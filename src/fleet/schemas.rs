@@ -65,10 +65,8 @@ const NODE_AFFINITY: Type = Struct(&[
     ),
 ]);
 
-const NODE_TERM: Type = Struct(&[
-    Field("matchExpressions", IfNotEmpty, &REQUIREMENTS),
-    Field("matchFields", IfNotEmpty, &REQUIREMENTS),
-]);
+const NODE_TERM: Type =
+    Struct(&[Field("matchExpressions", IfNotEmpty, &REQUIREMENTS), Field("matchFields", IfNotEmpty, &REQUIREMENTS)]);
 
 const REQUIREMENTS: Type = List(&Struct(&[
     Field("key", Always, &Text),
@@ -94,19 +92,13 @@ const POD_TERM: Type = Struct(&[
     Field("mismatchLabelKeys", IfNotEmpty, &TEXTS),
 ]);
 
-const LABEL_SELECTOR: Type = Struct(&[
-    Field("matchLabels", IfNotEmpty, &Map(&Text)),
-    Field("matchExpressions", IfNotEmpty, &REQUIREMENTS),
-]);
+const LABEL_SELECTOR: Type =
+    Struct(&[Field("matchLabels", IfNotEmpty, &Map(&Text)), Field("matchExpressions", IfNotEmpty, &REQUIREMENTS)]);
 
 pub const RESOURCES: Type = Struct(&[
     Field("limits", IfNotEmpty, &Map(&Quantity)),
     Field("requests", IfNotEmpty, &Map(&Quantity)),
-    Field(
-        "claims",
-        IfNotEmpty,
-        &List(&Struct(&[Field("name", Always, &Text), Field("request", IfNotEmpty, &Text)])),
-    ),
+    Field("claims", IfNotEmpty, &List(&Struct(&[Field("name", Always, &Text), Field("request", IfNotEmpty, &Text)]))),
 ]);
 
 pub const SCHEDULING: Type = Struct(&[

@@ -1,9 +1,10 @@
 //! Checks our arithmetic against results known from Fleet.
 
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value, json};
 
 use super::{duration::GoDuration, gojson, hashes, image, names, objectset, schemas};
-use crate::json::{JsonExt, decode_base64};
+use crate::json::JsonExt;
 
 pub fn cases(table: &str) -> Vec<Value> {
     let tables: Value = serde_json::from_str(include_str!("../../tests/data/fleet-vectors.json")).unwrap();
@@ -46,7 +47,9 @@ fn hashes_match_fleet() {
     check("objectSetHash", |c| {
         objectset::hash(c.text("/id"), c.text("/ownerGVK"), c.text("/ownerName"), c.text("/ownerNamespace"))
     });
-    check("apiServerCAHash", |c| hashes::api_server_ca(c["base64"].as_str().map(decode_base64).as_deref()));
+    check("apiServerCAHash", |c| {
+        hashes::api_server_ca(c["base64"].as_str().map(|text| BASE64_STANDARD.decode(text).unwrap()).as_deref())
+    });
     for case in cases("statusHash") {
         let field = case.text("/statusField").trim_end_matches("Hash");
         let of = match field {

@@ -129,7 +129,9 @@ mod tests {
 
     #[test]
     fn versions_outside_the_table_are_unsupported() {
-        for (text, supported) in [("0.9.9", false), ("0.10.0", true), ("0.16.99", true), ("0.17.0", false), ("1.12.0", false)] {
+        for (text, supported) in
+            [("0.9.9", false), ("0.10.0", true), ("0.16.99", true), ("0.17.0", false), ("1.12.0", false)]
+        {
             assert_eq!(text.parse::<Version>().unwrap().is_supported(), supported, "{text}");
         }
     }

@@ -86,7 +86,15 @@ impl<T> Cache<T> {
     pub fn new(kind: Kind, scope: Scope, project: Projection<T>) -> Self {
         let store = Store { entries: BTreeMap::new(), index: BTreeSet::new(), position: 0, epoch: 0 };
         let status = watch::Sender::new(Status::Loading);
-        Self { kind, scope, project, index: |_| Vec::new(), store: RwLock::new(store), listener: OnceLock::new(), status }
+        Self {
+            kind,
+            scope,
+            project,
+            index: |_| Vec::new(),
+            store: RwLock::new(store),
+            listener: OnceLock::new(),
+            status,
+        }
     }
 
     pub fn indexed(self, index: fn(&T) -> Vec<Key>) -> Self {
@@ -282,7 +290,8 @@ mod tests {
     }
 
     fn cache() -> Cache<u64> {
-        Cache::new(Kind::Namespace, Scope::default(), |raw, _| Some(raw.revision())).indexed(|_| vec![Key::global("all")])
+        Cache::new(Kind::Namespace, Scope::default(), |raw, _| Some(raw.revision()))
+            .indexed(|_| vec![Key::global("all")])
     }
 
     #[test]

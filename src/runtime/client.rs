@@ -103,7 +103,9 @@ impl Client {
         token: &str,
     ) -> Result<(Vec<Value>, String), RequestError> {
         let mut path = collection_path(kind, selector.namespace) + "?limit=250";
-        for (name, value) in [("labelSelector", selector.labels), ("fieldSelector", selector.fields), ("continue", token)] {
+        for (name, value) in
+            [("labelSelector", selector.labels), ("fieldSelector", selector.fields), ("continue", token)]
+        {
             if !value.is_empty() {
                 path += &format!("&{name}={}", escape(value));
             }
@@ -180,12 +182,13 @@ impl Client {
     async fn exchange(&self, request: Request<kube::client::Body>) -> Result<Value, Fault> {
         let response = self.inner.send(request).await.map_err(|error| Fault::Transport(root_cause(&error)))?;
         let status = response.status();
-        let body = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await.map_err(|error| {
-            match error.is::<LengthLimitError>() {
+        let body =
+            Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await.map_err(|error| match error
+                .is::<LengthLimitError>(
+            ) {
                 true => Fault::TooLarge(MAX_REPLY_BYTES),
                 false => Fault::Transport(root_cause(&*error)),
-            }
-        })?;
+            })?;
         let mut reply: Value = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
         if status.is_success() && reply.is_object() {
             json::set(&mut reply, "/metadata/managedFields", Value::Null);

@@ -56,7 +56,8 @@ impl Lease {
 
     pub async fn refresh(&mut self) -> Result<(), RequestError> {
         let live = self.client.get(&Kind::Lease.id(&self.key)).await?;
-        let unchanged_since = self.seen.take().filter(|(old, _)| live.as_ref().is_some_and(|new| new["spec"] == old["spec"]));
+        let unchanged_since =
+            self.seen.take().filter(|(old, _)| live.as_ref().is_some_and(|new| new["spec"] == old["spec"]));
         self.seen = live.map(|lease| (lease, unchanged_since.map_or_else(Instant::now, |(_, since)| since)));
         Ok(())
     }
@@ -73,7 +74,8 @@ impl Lease {
     async fn claim(&mut self) -> Result<bool, RequestError> {
         let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S%.6fZ").to_string();
         let seconds = (self.duration.as_secs_f64().ceil() as i32).max(1);
-        let mut fields = json!({"spec": {"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now}});
+        let mut fields =
+            json!({"spec": {"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now}});
         if !self.is_ours() {
             let spec = self.seen.as_ref().map_or(&Value::Null, |(lease, _)| &lease["spec"]);
             let seized = self.rival().map(|_| spec["leaseDurationSeconds"].to_string());
@@ -96,7 +98,8 @@ impl Lease {
 
     /// Returns `false` if someone else wrote first.
     async fn write(&mut self, fields: Value) -> Result<bool, RequestError> {
-        let mut wanted = self.seen.as_ref().map_or_else(|| Kind::Lease.object(&self.key, json!({})), |(lease, _)| lease.clone());
+        let mut wanted =
+            self.seen.as_ref().map_or_else(|| Kind::Lease.object(&self.key, json!({})), |(lease, _)| lease.clone());
         json::merge(&mut wanted, &fields);
         let write = match &self.seen {
             Some((live, _)) => Write::change(live, &wanted),

@@ -92,7 +92,8 @@ fn count(series: &mut Series, labels: &[(&'static str, &str)]) -> i64 {
 
 impl Collector for Census {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let [mut agents, mut settings, mut pending, mut troubles, mut troubled, mut clusters] = <[Series; 6]>::default();
+        let [mut agents, mut settings, mut pending, mut troubles, mut troubled, mut clusters] =
+            <[Series; 6]>::default();
         let mut sources: BTreeMap<(&str, &str), i64> = BTreeMap::new();
         let fleet = self.0.lock();
         for (key, Entry { facts, sources: list, restarts }) in &fleet.agents {
@@ -104,7 +105,9 @@ impl Collector for Census {
                 count(&mut pending, &[("kind", kind)]);
             }
             let is_looping = restarts.get(LOOP_RESTARTS - 1).is_some_and(|oldest| oldest.elapsed() < LOOP_WINDOW);
-            for state in [facts.is_troubled.then_some(facts.state), is_looping.then_some(REDEPLOY_LOOP)].into_iter().flatten() {
+            for state in
+                [facts.is_troubled.then_some(facts.state), is_looping.then_some(REDEPLOY_LOOP)].into_iter().flatten()
+            {
                 if count(&mut troubles, &[("state", state)]) <= MAX_TROUBLED_PER_STATE as i64 {
                     count(&mut troubled, &named(state));
                 }

@@ -62,10 +62,18 @@ impl Default for Metrics {
         r.register("registrations", "Registration requests handled", metrics.registrations.clone());
         r.register("queue_depth", "Objects waiting to be reconciled", metrics.queue_depth.clone());
         r.register("reconcile_duration_seconds", "Time per reconcile", metrics.reconcile_duration.clone());
-        r.register("downstream_request_duration_seconds", "Time per request to a cluster", metrics.downstream_duration.clone());
+        r.register(
+            "downstream_request_duration_seconds",
+            "Time per request to a cluster",
+            metrics.downstream_duration.clone(),
+        );
         r.register("leader", "1 if this replica may write", metrics.leader.clone());
         r.register("observing", "1 if this replica runs with --observe", metrics.observing.clone());
-        r.register("fleet_holds_lease", "1 if Fleet's own container manages the agents", metrics.fleet_holds_lease.clone());
+        r.register(
+            "fleet_holds_lease",
+            "1 if Fleet's own container manages the agents",
+            metrics.fleet_holds_lease.clone(),
+        );
         r.register_collector(Box::new(metrics.census.clone()));
         metrics.registry = r;
         metrics
@@ -99,7 +107,11 @@ impl Metrics {
         let labels = [("controller", controller)];
         let depth = self.queue_depth.get_or_create(&labels).clone();
         depth.set(0);
-        QueueMetrics { depth, duration: self.reconcile_duration.get_or_create(&labels).clone(), errors: self.errors.clone() }
+        QueueMetrics {
+            depth,
+            duration: self.reconcile_duration.get_or_create(&labels).clone(),
+            errors: self.errors.clone(),
+        }
     }
 }
 

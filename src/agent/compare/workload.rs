@@ -53,7 +53,8 @@ pub fn differences(wanted: &Value, live: &Value) -> Differences {
         template.push("fleetVersion");
     }
     let is_recreate = |workload: &Value| workload.text("/spec/strategy/type") == "Recreate";
-    let other = [("replicas", replicas(wanted) != replicas(live)), ("strategy", is_recreate(wanted) != is_recreate(live))];
+    let other =
+        [("replicas", replicas(wanted) != replicas(live)), ("strategy", is_recreate(wanted) != is_recreate(live))];
     Differences { template, other: other.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect() }
 }
 
@@ -84,7 +85,8 @@ fn template_view(workload: &Value) -> BTreeMap<&'static str, Vec<Value>> {
     add("securityContext", pod["securityContext"].clone());
     add("volumes", normalise::set(&ours(&pod["volumes"], &VOLUME_NAMES).cloned().collect::<Vec<_>>()));
 
-    let mut containers: Vec<&Value> = CONTAINER_LISTS.iter().flat_map(|list| ours(&pod[list], &CONTAINER_NAMES)).collect();
+    let mut containers: Vec<&Value> =
+        CONTAINER_LISTS.iter().flat_map(|list| ours(&pod[list], &CONTAINER_NAMES)).collect();
     containers.sort_by_key(|container| container.text("/name"));
     for container in containers {
         let policy = Some(container.text("/imagePullPolicy")).filter(|policy| !policy.is_empty());

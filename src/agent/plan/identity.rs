@@ -46,7 +46,13 @@ impl Comparison<'_> {
                     lost("the management cluster no longer accepts it");
                 } else if credential.cluster.as_ref() != Some(&self.settings().cluster) {
                     lost("it was not issued for this Cluster");
-                } else if self.agent.state().step.and_then(|step| step.credential).is_some_and(|uid| uid == credential.secret.uid()) {
+                } else if self
+                    .agent
+                    .state()
+                    .step
+                    .and_then(|step| step.credential)
+                    .is_some_and(|uid| uid == credential.secret.uid())
+                {
                     lost("its replacement was interrupted");
                 }
                 credential
@@ -82,7 +88,9 @@ impl Comparison<'_> {
         may_have_dropped_it
             && match self.agent.state().ca {
                 Some(given) => given == wanted,
-                None => fleets_record.is_empty() || fleets_record == hashes::api_server_ca(Some(&settings.ca)),
+                None => {
+                    fleets_record.is_empty() || fleets_record == hashes::api_server_ca(Some(settings.ca.as_bytes()))
+                }
             }
     }
 

@@ -37,7 +37,8 @@ impl Comparison<'_> {
                 plan.downstream(Write::change(live, &stopped));
             }
             // On a lost node a pod ends only on paper, at the end of its grace period.
-            let is_alive = |pod: &Value| pod.time("/metadata/deletionTimestamp").is_none_or(|end| end > self.situation.now);
+            let is_alive =
+                |pod: &Value| pod.time("/metadata/deletionTimestamp").is_none_or(|end| end > self.situation.now);
             is_any_running |= former.is_running() || former.all_pods().any(is_alive);
         }
         let must_wait = is_any_running && self.is_moving();

@@ -319,7 +319,8 @@ impl Comparison<'_> {
     /// Whether the agent has a credential here, and has checked in since it stored it.
     fn has_checked_in(&self) -> bool {
         let status = self.situation.status;
-        let stored = self.agent.credential().and_then(|credential| credential.secret.time("/metadata/creationTimestamp"));
+        let stored =
+            self.agent.credential().and_then(|credential| credential.secret.time("/metadata/creationTimestamp"));
         status.text("/agent/namespace") == self.agent.namespace
             && stored.zip(status.time("/agent/lastSeen")).is_some_and(|(stored, seen)| seen >= stored)
     }

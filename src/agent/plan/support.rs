@@ -106,7 +106,8 @@ impl Comparison<'_> {
     /// A Secret stays until the live workload has let go of it too.
     fn is_pull_secret_in_use(&self, name: &str) -> bool {
         let mut referenced = self.agent.workloads().flat_map(|live| live.items("/spec/template/spec/imagePullSecrets"));
-        self.settings().pull_secrets.iter().any(|wanted| wanted == name) || referenced.any(|secret| secret["name"] == name)
+        self.settings().pull_secrets.iter().any(|wanted| wanted == name)
+            || referenced.any(|secret| secret["name"] == name)
     }
 
     fn priority_class(&self, support: &mut Support, plan: &mut Plan) {
@@ -132,11 +133,13 @@ impl Comparison<'_> {
         match (wanted, other_user) {
             (None, _) if users.is_empty() => self.remove(live, support, plan),
             (None, _) => {}
-            (Some(_), Some(other)) if !made_by_this_agent(live, self.settings(), self.live) => plan.notes.push(format!(
-                "PriorityClass {} keeps the value {}, because the agent in namespace {other} shares it.",
-                names::PRIORITY_CLASS,
-                live["value"]
-            )),
+            (Some(_), Some(other)) if !made_by_this_agent(live, self.settings(), self.live) => {
+                plan.notes.push(format!(
+                    "PriorityClass {} keeps the value {}, because the agent in namespace {other} shares it.",
+                    names::PRIORITY_CLASS,
+                    live["value"]
+                ))
+            }
             (Some(wanted), _) => {
                 // The value is immutable, and a pod gets its priority when it is created.
                 let kind = if self.agent.workloads().any(uses_priority_class) { Restart } else { Update };

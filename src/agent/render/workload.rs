@@ -48,7 +48,8 @@ fn pod_spec(settings: &Settings) -> Value {
     let is_split = settings.version.has(Feature::SplitContainers);
     let volumes = &[("kube", "/.kube"), ("tmp", "/tmp")][..if is_split { 1 } else { 2 }];
     let mut containers = vec![container(settings, names::AGENT, None, main_env(settings))];
-    containers[0]["volumeMounts"] = volumes.iter().map(|(name, path)| json!({"name": name, "mountPath": path})).collect();
+    containers[0]["volumeMounts"] =
+        volumes.iter().map(|(name, path)| json!({"name": name, "mountPath": path})).collect();
     let mut init_containers = Vec::new();
     if is_split {
         let status_env = vec![namespace_variable(), variable("CHECKIN_INTERVAL", *settings.checkin_interval)];
@@ -76,7 +77,8 @@ fn tolerations(settings: &Settings) -> Vec<Value> {
     let always = [("node.cloudprovider.kubernetes.io/uninitialized", "true"), ("cattle.io/os", "linux")]
         .map(|(key, value)| json!({"key": key, "operator": "Equal", "value": value, "effect": "NoSchedule"}));
     let own = settings.tolerations.items("");
-    let own = if settings.version.has(Feature::SortedTolerations) { hashes::sorted_tolerations(own) } else { own.to_vec() };
+    let own =
+        if settings.version.has(Feature::SortedTolerations) { hashes::sorted_tolerations(own) } else { own.to_vec() };
     always.into_iter().chain(own).collect()
 }
 

@@ -14,7 +14,11 @@ use crate::{
 #[test]
 fn bundle_text_equals_fleets_byte_for_byte() {
     for case in vectors::cases("agentYAML") {
-        let input = Input { spec: case.at("/input/clusterSpec").clone(), config: case.at("/input/settings").clone(), ..Input::default() };
+        let input = Input {
+            spec: case.at("/input/clusterSpec").clone(),
+            config: case.at("/input/settings").clone(),
+            ..Input::default()
+        };
         let objects = render::bundled(&input.resolve(None).unwrap(), Kind::Deployment);
         assert_eq!(goyaml::documents(&objects), case.text("/expected"));
     }

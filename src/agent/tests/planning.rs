@@ -19,7 +19,10 @@ fn settled() -> World {
 }
 
 fn writes(plan: &Plan) -> Vec<String> {
-    plan.steps.iter().map(|step| format!("{} {} {}", step.write.verb(), step.write.id().kind, step.write.id().key.name())).collect()
+    plan.steps
+        .iter()
+        .map(|step| format!("{} {} {}", step.write.verb(), step.write.id().kind, step.write.id().key.name()))
+        .collect()
 }
 
 fn fields(plan: &Plan) -> Vec<&str> {
@@ -176,7 +179,10 @@ fn an_agent_that_is_down_gets_its_rollout_at_once() {
 fn a_pause_holds_a_rollout_but_not_a_forced_redeploy() {
     let mut world = settled();
     json::merge(&mut world.input.spec, &json!({"paused": true, "hostNetwork": true}));
-    assert_eq!((world.plan().wait, writes(&world.plan())), (Some(Wait::Paused), vec!["patch Bundle fleet-agent-edge".into()]));
+    assert_eq!(
+        (world.plan().wait, writes(&world.plan())),
+        (Some(Wait::Paused), vec!["patch Bundle fleet-agent-edge".into()])
+    );
     world.input.spec["redeployAgentGeneration"] = 1.into();
     assert_eq!(writes(&world.plan()).last().unwrap(), "delete Pod fleet-agent");
 }
@@ -194,15 +200,29 @@ fn an_adopted_stateful_set_stays_until_its_image_moves_on() {
     assert!(world.object(Kind::Deployment, "fleet-agent").is_null());
 
     world.input.config["agentImage"] = "rancher/fleet-agent:v0.16.1".into();
-    let expected = ["patch Bundle fleet-agent-edge", "create Deployment fleet-agent", "delete Service fleet-agent", "delete StatefulSet fleet-agent"];
-    assert_eq!((writes(&world.plan()), fields(&world.plan())), (expected.map(String::from).to_vec(), vec!["image", "fleetVersion"]));
+    let expected = [
+        "patch Bundle fleet-agent-edge",
+        "create Deployment fleet-agent",
+        "delete Service fleet-agent",
+        "delete StatefulSet fleet-agent",
+    ];
+    assert_eq!(
+        (writes(&world.plan()), fields(&world.plan())),
+        (expected.map(String::from).to_vec(), vec!["image", "fleetVersion"])
+    );
 }
 
 #[test]
 fn invalid_input_names_its_object_and_field() {
-    let both = json!({"agentSchedulingCustomization": {"podDisruptionBudget": {"minAvailable": "1", "maxUnavailable": "1"}}});
+    let both =
+        json!({"agentSchedulingCustomization": {"podDisruptionBudget": {"minAvailable": "1", "maxUnavailable": "1"}}});
     for (spec, config, cause, words) in [
-        (both, json!({}), Cause::InvalidCluster, "Cluster ws/edge: spec.agentSchedulingCustomization.podDisruptionBudget sets both"),
+        (
+            both,
+            json!({}),
+            Cause::InvalidCluster,
+            "Cluster ws/edge: spec.agentSchedulingCustomization.podDisruptionBudget sets both",
+        ),
         (json!({"agentTolerations": "all"}), json!({}), Cause::InvalidCluster, "spec.agentTolerations must be a list"),
         (json!({"agentNamespace": "../x"}), json!({}), Cause::InvalidCluster, "spec.agentNamespace"),
         (json!({}), json!({"agentTLSMode": "lax"}), Cause::InvalidConfig, "fleet-controller: agentTLSMode is \"lax\""),

@@ -60,19 +60,34 @@ fn edit() -> impl Strategy<Value = Edit> {
         (Spec("/redeployAgentGeneration"), json!([null, 1, 2])),
         (Spec("/hostNetwork"), json!([null, true])),
         (Spec("/agentPullSecrets"), json!([null, [], [{"name": "a"}, {"name": "b"}]])),
-        (Spec("/agentTolerations"), json!([null, [{"operator": "Exists"}], [
-            {"key": "z", "value": "1", "effect": "NoSchedule"},
-            {"key": "a", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0},
-            {"key": "m", "operator": "Exists"},
-        ]])),
+        (
+            Spec("/agentTolerations"),
+            json!([null, [{"operator": "Exists"}], [
+                {"key": "z", "value": "1", "effect": "NoSchedule"},
+                {"key": "a", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0},
+                {"key": "m", "operator": "Exists"},
+            ]]),
+        ),
         (Spec("/agentAffinity"), json!([null, {}, required(json!([{"matchExpressions": [zone("y"), zone("x")]}]))])),
-        (Spec("/agentResources"), json!([null, {"limits": {"memory": "1Gi"}}, {"limits": {"memory": "1Gi"}, "requests": {"cpu": "500m"}}])),
-        (Spec("/agentEnvVars"), json!([null, [{"name": "B", "value": "1"}, {"name": "A", "value": "yes"}], [
-            {"name": "B", "value": "2"},
-            {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
-        ]])),
-        (Spec("/agentSchedulingCustomization/priorityClass"), json!([null, {}, {"value": 5}, {"value": 5, "preemptionPolicy": "Never"}])),
-        (Spec("/agentSchedulingCustomization/podDisruptionBudget"), json!([null, {}, {"minAvailable": "1"}, {"maxUnavailable": "50%"}])),
+        (
+            Spec("/agentResources"),
+            json!([null, {"limits": {"memory": "1Gi"}}, {"limits": {"memory": "1Gi"}, "requests": {"cpu": "500m"}}]),
+        ),
+        (
+            Spec("/agentEnvVars"),
+            json!([null, [{"name": "B", "value": "1"}, {"name": "A", "value": "yes"}], [
+                {"name": "B", "value": "2"},
+                {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+            ]]),
+        ),
+        (
+            Spec("/agentSchedulingCustomization/priorityClass"),
+            json!([null, {}, {"value": 5}, {"value": 5, "preemptionPolicy": "Never"}]),
+        ),
+        (
+            Spec("/agentSchedulingCustomization/podDisruptionBudget"),
+            json!([null, {}, {"minAvailable": "1"}, {"maxUnavailable": "50%"}]),
+        ),
         (Labels, json!([{}, {"env": "prod"}, {"env": "dev", "a.cattle.io/b": "c"}])),
         (SecretUrl, json!([null, "https://localhost:2", "https://localhost:3/path"])),
         (SecretCa, json!([null, pem("one"), pem("two")])),
@@ -90,7 +105,8 @@ fn edit() -> impl Strategy<Value = Edit> {
         (Lease, json!([null, 60])),
         (Debug, json!([null, 0, 5])),
     ];
-    let edits = choices.iter().flat_map(|(place, values)| values.items("").iter().map(|value| Edit(*place, value.clone())));
+    let edits =
+        choices.iter().flat_map(|(place, values)| values.items("").iter().map(|value| Edit(*place, value.clone())));
     select(edits.collect::<Vec<_>>())
 }
 
@@ -118,7 +134,12 @@ fn respell(value: &mut Value, turns: usize) {
             fields.values_mut().for_each(|field| respell(field, turns));
         }
         Value::String(text) if text.starts_with("https:") => text.push('/'),
-        Value::String(text) => spellings.iter().filter(|(old, _)| old == text).collect::<Vec<_>>().iter().for_each(|(_, new)| *text = (*new).to_owned()),
+        Value::String(text) => spellings
+            .iter()
+            .filter(|(old, _)| old == text)
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|(_, new)| *text = (*new).to_owned()),
         _ => {}
     }
 }

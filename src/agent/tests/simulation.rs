@@ -166,7 +166,8 @@ impl World {
     /// Plays the workload controllers, and an agent in each pod that starts.
     pub fn run_agents(&mut self) {
         self.seconds += 1;
-        let workloads: Vec<Value> = self.live.all(Kind::Deployment).chain(self.live.all(Kind::StatefulSet)).cloned().collect();
+        let workloads: Vec<Value> =
+            self.live.all(Kind::Deployment).chain(self.live.all(Kind::StatefulSet)).cloned().collect();
         let wanted_pods: Vec<Value> = (workloads.iter().filter(|workload| workload.at("/spec/replicas") != 0))
             .map(|workload| {
                 let fields = json!({
@@ -204,8 +205,13 @@ impl World {
             "certificate-authority-data": bootstrap.at("/data/apiServerCA"),
         }}]});
         let kubeconfig = kubeconfig.to_string();
-        let data = json::secret_data([("kubeconfig", kubeconfig.as_str()), ("clusterNamespace", "ws"), ("clusterName", "edge")]);
-        let credential = Kind::Secret.object(&Key::new(namespace, names::AGENT), json!({"type": "Opaque", "data": data}));
+        let data = json::secret_data([
+            ("kubeconfig", kubeconfig.as_str()),
+            ("clusterNamespace", "ws"),
+            ("clusterName", "edge"),
+        ]);
+        let credential =
+            Kind::Secret.object(&Key::new(namespace, names::AGENT), json!({"type": "Opaque", "data": data}));
         let credential = self.created(credential);
         self.live.insert(credential);
     }
