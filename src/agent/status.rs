@@ -15,6 +15,8 @@ use crate::{
 /// The state of Fleet's three steps.
 #[derive(Clone, Copy, Default)]
 pub struct Progress<'a> {
+    /// The cluster namespace, once it exists.
+    pub namespace: Option<&'a str>,
     /// Why the cluster namespace cannot be made.
     pub processed: Option<&'a Problem>,
     /// Why the agent cannot be deployed.
@@ -31,8 +33,8 @@ pub struct Progress<'a> {
 pub fn patch(cluster: &Cluster, progress: Progress, now: Timestamp) -> Option<Value> {
     let current = cluster.status();
     let mut fields = Map::new();
-    if !cluster.is_skipped() && progress.processed.is_none() {
-        fields.insert("namespace".into(), cluster.namespace_or_default().into());
+    if let Some(namespace) = progress.namespace {
+        fields.insert("namespace".into(), namespace.into());
     }
     if progress.has_no_agent {
         let agent = Some(current["agent"].clone())

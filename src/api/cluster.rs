@@ -51,7 +51,7 @@ pub struct Cluster {
     pub client_id: Box<str>,
     /// Set for imported Clusters, absent for self-registered ones.
     pub kubeconfig_secret: Option<Key>,
-    /// `status.namespace`, empty until it is assigned.
+    /// `status.namespace`, empty until it is assigned. The agent can write it, so it is only a claim.
     pub namespace: Box<str>,
     pub check_in: Option<CheckIn>,
     // Compact JSON, which takes a tenth of the memory of a parsed tree.
@@ -125,13 +125,10 @@ impl Cluster {
         self.is_deleting || self.labels.get(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty())
     }
 
-    /// The namespace that holds this Cluster's BundleDeployments and its agent's account.
-    pub fn namespace_or_default(&self) -> String {
-        if self.namespace.is_empty() {
-            names::cluster_namespace(self.key.namespace(), self.key.name())
-        } else {
-            self.namespace.to_string()
-        }
+    /// The name for the namespace that holds this Cluster's BundleDeployments and its agent's account.
+    pub fn default_namespace(&self) -> String {
+        // A Cluster's name may have a dot, and a namespace's may not. The hash keeps it unique.
+        names::cluster_namespace(self.key.namespace(), self.key.name()).replace('.', "-")
     }
 
     pub fn import_token(&self) -> Key {

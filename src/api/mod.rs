@@ -21,3 +21,6 @@ pub use write::Write;
 
 /// Our name, as a field manager, in Leases and in Events.
 pub const OPERATOR: &str = "fleet-agent-operator";
+/// Why a token or a registration is stuck, as their status has no room for it. It also keeps a
+/// restart from repeating the Event.
+pub const TROUBLE_ANNOTATION: &str = "fleet-agent-operator.io/trouble";

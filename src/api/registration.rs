@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{Key, Kind, RawObject};
+use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION};
 use crate::{
     fleet::{keys, names, objectset::Owner},
     json::JsonExt,
@@ -13,8 +13,6 @@ use crate::{
 
 /// Orders requests from the same second: the resourceVersion at which we first saw each.
 pub const SEQUENCE_ANNOTATION: &str = "fleet-agent-operator.io/sequence";
-/// Why the request is not granted. It also keeps a restart from repeating the Event.
-pub const NOT_GRANTED_ANNOTATION: &str = "fleet-agent-operator.io/not-granted";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Registration {
@@ -33,7 +31,7 @@ pub struct Registration {
     pub cluster: Option<Key>,
     pub owner_uid: Option<Box<str>>,
     pub is_granted: bool,
-    pub not_granted: Option<Box<str>>,
+    pub trouble: Option<Box<str>>,
 }
 
 impl Registration {
@@ -62,7 +60,7 @@ impl Registration {
             cluster,
             owner_uid: raw.owner(Kind::Cluster).map(|owner| owner.uid.as_str().into()),
             is_granted: status["granted"] == Value::Bool(true),
-            not_granted: raw.annotation(NOT_GRANTED_ANNOTATION).map(Box::from),
+            trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
             key,
         })
     }

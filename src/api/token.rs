@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Key, Kind, RawObject};
+use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION};
 use crate::{
     fleet::{duration::GoDuration, names, objectset::Owner},
     json::JsonExt,
@@ -19,6 +19,7 @@ pub struct Token {
     pub cluster: Option<Key>,
     pub status_secret: Box<str>,
     pub status_expires: Option<Timestamp>,
+    pub trouble: Option<Box<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +46,7 @@ impl Token {
             cluster: raw.owner(Kind::Cluster).map(|owner| key.sibling(&owner.name)),
             status_secret: status.text("/secretName").into(),
             status_expires: status.time("/expires"),
+ trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
             key,
         }
     }
@@ -53,6 +55,12 @@ impl Token {
     pub fn expiry(&self) -> Option<Timestamp> {
         let Lifetime::Ttl(ttl) = self.lifetime else { return None };
         self.created.checked_add(ttl.positive()?).ok()
+    }
+
+    /// What the status shows: Fleet also gives a time for a TTL of zero.
+    pub fn stated_expiry(&self) -> Option<Timestamp> {
+        let end = self.expiry().or(matches!(self.lifetime, Lifetime::Ttl(_)).then_some(self.created))?;
+        Timestamp::from_second(end.as_second()).ok()
     }
 
     pub fn is_live(&self, now: Timestamp) -> bool {

@@ -53,7 +53,8 @@ impl Comparison<'_> {
         let is_back = !is_reregistering && self.has_checked_in();
         let has_formers = !self.live.former_namespaces.is_empty();
         if !is_back {
-            plan.has_leftovers = is_reregistering || has_formers || self.agent.previous().is_some();
+            let sets_one_aside = is_reregistering && self.agent.credential().is_some();
+ plan.has_leftovers = sets_one_aside || has_formers || self.agent.previous().is_some();
             return;
         }
         if let Some(previous) = self.agent.previous() {

@@ -1,0 +1,128 @@
+//! Keeps the objects of a token or a registration, and removes them when it is gone.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{Context, context::Failure};
+use crate::{
+    agent::compare,
+    api::{Key, Kind, ObjectId, TROUBLE_ANNOTATION, Write, member},
+    enrolment::objects,
+    fleet::{keys, names, objectset::Owner},
+    json::JsonExt,
+    problem::{Cause, Problem},
+    runtime::error::RequestError,
+    telemetry::events::Severity,
+};
+
+/// Kubernetes fills in a token in well under a second. Only a longer wait is worth a word.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+/// When to try again after a problem whose end no watch will show.
+pub const RETRY: Duration = Duration::from_secs(30);
+
+/// The time left until `span` after `start`, if any.
+pub fn remaining(start: Timestamp, span: Duration) -> Option<Duration> {
+    let left = start.checked_add(span).ok()?.duration_since(Timestamp::now());
+    left.try_into().ok()
+}
+
+/// Creates or repairs an account, role or binding. One that is right costs no request.
+pub async fn ensure(context: &Context, wanted: &Value) -> Result<(), Failure> {
+    let (id, owner) = (ObjectId::of(wanted), wanted.annotation(keys::SET_OWNER_NAME));
+    match context.caches.member(&id) {
+        Some(known) if known.grants == member::grants(wanted) && known.owner.key.name() == owner => return Ok(()),
+        Some(_) => {}
+        None => match context.send(&Write::Create(wanted.clone())).await {
+            Err(error) if error.is_conflict() => {}
+            result => return Ok(result.map(drop)?),
+        },
+    }
+    converge(context, wanted, context.read(&id).await?.as_ref()).await
+}
+
+/// Requesters choose these names, so an object of any other set is never overwritten.
+pub async fn converge(context: &Context, wanted: &Value, live: Option<&Value>) -> Result<(), Failure> {
+    if live.is_some_and(|live| live.label(keys::SET_HASH) != wanted.label(keys::SET_HASH)) {
+        let remedy = "Delete that object, or use another name.";
+        return Err(Problem::new(Cause::Conflict, ObjectId::of(wanted), "it exists, and is not ours", remedy).into());
+    }
+    for write in compare::converge(wanted, live) {
+        context.send(&write).await?;
+    }
+    Ok(())
+}
+
+/// Deletes the owner's objects that are not to be kept.
+pub async fn prune(context: &Context, owner: &ObjectId, keep: impl Fn(&ObjectId) -> bool) -> Result<(), RequestError> {
+    for (id, member) in context.caches.members_of(owner) {
+        if !keep(&id) && !member.is_pinned {
+            context.send(&Write::delete_by_uid(id, &member.uid)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes what an owner has left behind. The cache may lag, so its absence is confirmed first.
+pub async fn sweep(context: &Context, owner: &ObjectId) -> Result<(), RequestError> {
+    let has_members = context.caches.members_of(owner).iter().any(|(_, member)| !member.is_pinned);
+    if has_members && context.read(owner).await?.is_none() {
+        prune(context, owner, |_| false).await?;
+    }
+    Ok(())
+}
+
+pub fn token_secret(account: &Key) -> Key {
+    account.sibling(&names::account_secret(account.name()))
+}
+
+/// Asks Kubernetes for a token for the account. Returns whether it has been filled in.
+pub async fn request_token(context: &Context, account: &Key, account_uid: &str) -> Result<bool, RequestError> {
+    let Some(secret) = context.caches.secrets.get(&token_secret(account)) else {
+        return match context.send(&Write::Create(objects::account_secret(account, account_uid))).await {
+            Err(error) if !error.is_conflict() => Err(error),
+            _ => Ok(false),
+        };
+    };
+    Ok(secret.account_token.as_ref().is_some_and(|token| &*token.account_uid == account_uid))
+}
+
+/// Like [`request_token`], for an account that [`ensure`] has made.
+pub async fn request_member_token(context: &Context, account: &Key) -> Result<bool, RequestError> {
+    match context.caches.member(&Kind::ServiceAccount.id(account)) {
+        Some(member) => request_token(context, account, &member.uid).await,
+        None => Ok(false),
+    }
+}
+
+/// The account's Secret, but never one whose token is empty.
+pub async fn read_token(context: &Context, account: &Key) -> Result<Option<Value>, RequestError> {
+    let secret = context.read(&Kind::Secret.id(&token_secret(account))).await?;
+    Ok(secret.filter(|secret| !secret.secret_text("token").is_empty()))
+}
+
+pub fn token_is_late(account: &Key) -> Problem {
+    let (secret, fault) = (Kind::Secret.id(&token_secret(account)), "Kubernetes has not filled in the token");
+    Problem::new(Cause::WaitingForToken, secret, fault, "Check that kube-controller-manager is running.")
+}
+
+/// Puts the problem on the object, or takes it off. Returns whether it is a new one.
+pub async fn show_trouble(
+    context: &Context,
+    object: &Owner<'_>,
+    shown: Option<&str>,
+    problem: Option<&Problem>,
+) -> Result<bool, RequestError> {
+    let message = problem.map(|problem| problem.message.as_str());
+    if message == shown {
+        return Ok(false);
+    }
+    let patch = json!({"metadata": {"uid": object.uid, "annotations": {TROUBLE_ANNOTATION: message}}});
+    context.send(&Write::Patch(object.kind.id(object.key), patch)).await?;
+    if let Some(problem) = problem {
+        context.telemetry.metrics.count_error(problem.cause.name());
+        context.announce(object, Severity::Warning, problem.cause.name(), &problem.message).await;
+    }
+    Ok(problem.is_some())
+}

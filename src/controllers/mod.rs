@@ -1,0 +1,56 @@
+//! The controllers, one per job. They gather inputs, call the pure modules, and send what those decide.
+
+pub mod agent;
+mod bootstrap;
+pub mod caches;
+pub mod context;
+mod members;
+mod registration;
+mod token;
+mod watches;
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+
+use self::caches::Caches;
+pub use self::context::{Context, Options};
+use crate::{api::Kind, telemetry::health::Readiness};
+
+/// Reconciles that do work at once, per controller. More only queue up in the API server.
+const SLOTS: usize = 16;
+
+/// Runs until it is dropped.
+pub async fn run(context: Arc<Context>) {
+    watches::connect(&context);
+    // Observing is for a trial before anything is installed, so it does without our own kinds.
+    let is_needed = |kind| !context.options.is_observing || kind != Kind::FleetAgent;
+    let caches = || context.caches.all().filter(|cache| is_needed(cache.kind()));
+    let watch = join_all(caches().map(|cache| cache.run(&context.client)));
+    let work = async {
+        let readiness = &context.telemetry.readiness;
+        for cache in caches() {
+            Caches::loaded(cache, |why| readiness.set(Readiness::NotReady(why.to_owned()))).await;
+        }
+        readiness.set(Readiness::Ready);
+        tracing::info!(clusters = context.caches.clusters.keys().len(), "started");
+        reconcile(&context).await;
+    };
+    tokio::join!(watch, work);
+}
+
+async fn reconcile(context: &Arc<Context>) {
+    let queues = &context.queues;
+    let agents = queues.agents.run(SLOTS, |key, slot| agent::reconcile(context.clone(), key, slot));
+    if context.options.is_observing {
+        return agents.await;
+    }
+    queues.bootstrap.add(&bootstrap::key());
+    tokio::join!(
+        agents,
+        queues.tokens.run(SLOTS, |key, _| token::reconcile(context.clone(), key)),
+        queues.registrations.run(SLOTS, |key, _| registration::reconcile(context.clone(), key)),
+        queues.orphans.run(SLOTS, |key, _| registration::clean_up(context.clone(), key)),
+        queues.bootstrap.run(1, |_, _| bootstrap::reconcile(context.clone())),
+    );
+}

@@ -1,0 +1,190 @@
+//! ClusterRegistrations. The requests of one clientID are reconciled together, since each decides
+//! the others' fate.
+
+mod grant;
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde_json::json;
+
+use self::grant::Grant;
+use super::{
+    Context,
+    context::{Failure, settle},
+    members,
+};
+use crate::{
+    api::{Key, Kind, Write, cluster::Cluster, registration::Registration, token::Token},
+    enrolment::{
+        admission::{Admission, Application, admit},
+        objects,
+        retirement::{self, Attempt},
+    },
+    fleet::{keys, names},
+    problem::{Cause, Problem},
+    runtime::{error::RequestError, queue::Reconciled},
+    telemetry::events::Severity,
+};
+
+/// An agent gives up on a request after 30 minutes. Until this age a refused one stays, to be read.
+const REFUSED_LIFETIME: Duration = Duration::from_secs(3600);
+
+/// Removes what a deleted registration has left in other namespaces.
+pub async fn clean_up(context: Arc<Context>, key: Key) -> Reconciled {
+    if context.caches.registrations.get(&key).is_none() {
+        members::sweep(&context, &Kind::ClusterRegistration.id(&key)).await?;
+    }
+    Ok(None)
+}
+
+pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
+    let requests = context.caches.requests_of_client(&client);
+    let cluster = context.caches.clusters_of_client(&client).into_iter().next();
+    if cluster.as_ref().is_some_and(|cluster| cluster.is_skipped()) {
+        return Ok(None);
+    }
+    let namespace = cluster.as_ref().map(|cluster| context.caches.namespace_of(cluster)).unwrap_or_default();
+    let requests = Requests { context: &context, cluster: cluster.as_deref(), namespace, all: &requests };
+
+    let mut wake_ups = Vec::new();
+    let mut admitted = Vec::new();
+    for request in requests.all {
+        if requests.is_void(request).await? {
+            delete(&context, request).await?;
+        } else if requests.has_account(request) || request.is_granted {
+            admitted.push((request, requests.admit(request).map(|admission| admission.readers).unwrap_or_default()));
+        } else {
+            match settle(requests.receive(request).await)? {
+                Ok(Some(readers)) => admitted.push((request, readers)),
+                // The Cluster has just been made or bound, which brings us back with a view of it.
+                Ok(None) => return Ok(None),
+                Err(problem) => wake_ups.extend(requests.refuse(request, &problem).await?),
+            }
+        }
+    }
+
+    if let Some(cluster) = requests.cluster {
+        let attempt = |(request, _): &(&Arc<Registration>, _)| Attempt {
+            is_granted: request.is_granted,
+            used: context.caches.used_since(request, &requests.namespace),
+        };
+        let attempts: Vec<Attempt> = admitted.iter().map(attempt).collect();
+        let fates = retirement::fates(&attempts, cluster.check_in.and_then(|check_in| check_in.witnessed));
+        // Newest first: a waiting agent is served before the old are retired.
+        for ((request, readers), fate) in admitted.iter().zip(fates).rev() {
+            let grant = Grant { context: &context, request, cluster, namespace: &requests.namespace, readers };
+            wake_ups.extend(grant.carry_out(fate).await?);
+        }
+    }
+    Ok(wake_ups.into_iter().min())
+}
+
+/// Deletes the request. Its objects follow, through [`clean_up`].
+async fn delete(context: &Context, request: &Registration) -> Result<(), RequestError> {
+    context.send(&Write::delete_by_uid(Kind::ClusterRegistration.id(&request.key), &request.uid)).await.map(drop)
+}
+
+struct Requests<'a> {
+    context: &'a Context,
+    cluster: Option<&'a Cluster>,
+    /// The Cluster's namespace.
+    namespace: String,
+    all: &'a [Arc<Registration>],
+}
+
+impl Requests<'_> {
+    fn has_account(&self, request: &Registration) -> bool {
+        self.context.caches.member(&Kind::ServiceAccount.id(&request.account(&self.namespace))).is_some()
+    }
+
+    /// Whether the request has lost its Cluster or its credential. It must then go, and never bring
+    /// either back. The caches may lag, so the loss is confirmed first.
+    async fn is_void(&self, request: &Registration) -> Result<bool, RequestError> {
+        let Some(served) = &request.cluster else { return Ok(false) };
+        let context = self.context;
+        let is_its_own = |cluster: &Cluster| cluster.key == *served && request.owner_uid.as_ref().is_none_or(|uid| *uid == cluster.uid);
+        if !self.cluster.is_some_and(is_its_own) {
+            // A Cluster whose clientID has changed keeps its old credential until the new one works.
+            let live = context.read(&Kind::Cluster.id(served)).await?.and(context.caches.clusters.get(served));
+            return Ok(live.filter(|cluster| is_its_own(cluster)).is_none_or(|cluster| self.has_moved_on(&cluster, request)));
+        }
+        let secret = request.account_secret(&self.namespace);
+        if !request.is_granted || (self.has_account(request) && context.caches.secrets.get(&secret).is_some()) {
+            return Ok(false);
+        }
+        let account = context.read(&Kind::ServiceAccount.id(&request.account(&self.namespace))).await?;
+        Ok(account.is_none() || context.read(&Kind::Secret.id(&secret)).await?.is_none())
+    }
+
+    fn has_moved_on(&self, cluster: &Cluster, request: &Registration) -> bool {
+        let caches = &self.context.caches;
+        let (namespace, check_in) = (caches.namespace_of(cluster), cluster.check_in.and_then(|check_in| check_in.witnessed));
+        let successors = caches.requests_of_client(&cluster.key.sibling(&cluster.client_id));
+        let has_taken_over = |other: &Arc<Registration>| caches.used_since(other, &namespace).is_some_and(|used| check_in > Some(used));
+        cluster.client_id != request.client_id && successors.iter().any(has_taken_over)
+    }
+
+    fn tokens_for(&self, request: &Registration) -> Vec<Arc<Token>> {
+        let tokens = &self.context.caches.tokens;
+        let mut found = match self.cluster.filter(|cluster| cluster.kubeconfig_secret.is_some()) {
+            Some(imported) => tokens.get(&imported.import_token()).into_iter().collect(),
+            None if request.token.is_empty() => tokens.in_namespace(request.key.namespace()),
+            None => tokens.get(&request.key.sibling(&request.token)).into_iter().collect(),
+        };
+        found.retain(|token| token.is_live(Timestamp::now()));
+        found
+    }
+
+    fn admit(&self, request: &Registration) -> Result<Admission, Problem> {
+        let granted: Vec<_> = self.all.iter().filter(|other| other.is_granted).cloned().collect();
+        let is_in_use = |other: &Arc<Registration>| self.context.caches.used_since(other, &self.namespace).is_some();
+        admit(&Application {
+            request,
+            cluster: self.cluster,
+            granted: &granted,
+            has_credential_in_use: self.all.iter().any(is_in_use),
+            tokens: &self.tokens_for(request),
+            allows_token_change: self.context.last_good_fleet_or_defaults().config.allow_token_change,
+        })
+    }
+
+    /// Admits a new request, and returns who may collect its credential. `None` if the Cluster had
+    /// to be written first.
+    async fn receive(&self, request: &Registration) -> Result<Option<Vec<Key>>, Failure> {
+        let Admission { readers, binds_to } = self.admit(request)?;
+        let write = match (self.cluster, binds_to) {
+            (Some(_), None) => return Ok(Some(readers)),
+            (Some(cluster), Some(token)) => {
+                let binding = json!({"metadata": {"annotations": {keys::REGISTERED_TOKEN: token}}});
+                Write::Patch(Kind::Cluster.id(&cluster.key), cluster.guarded(binding))
+            }
+            (None, _) => self.new_cluster(request)?,
+        };
+        self.context.send(&write).await?;
+        Ok(None)
+    }
+
+    fn new_cluster(&self, request: &Registration) -> Result<Write, Problem> {
+        let key = request.key.sibling(&names::self_registered_cluster(&request.client_id));
+        if self.context.caches.clusters.get(&key).is_some_and(|other| other.client_id != request.client_id) {
+            let remedy = "Delete that Cluster, or create one with the agent's clientID.";
+            return Err(Problem::new(Cause::Conflict, Kind::Cluster.id(&key), "it has another clientID", remedy));
+        }
+        Ok(Write::Create(objects::self_registered_cluster(request, &self.context.last_good_fleet()?.config)))
+    }
+
+    async fn refuse(&self, request: &Registration, problem: &Problem) -> Reconciled {
+        let context = self.context;
+        let Some(lifetime) = members::remaining(request.created, REFUSED_LIFETIME) else {
+            return delete(context, request).await.map(|()| None);
+        };
+        if members::show_trouble(context, &request.as_owner(), request.trouble.as_deref(), Some(problem)).await? {
+            context.telemetry.metrics.count_registration("refused");
+            if let Some(cluster) = self.cluster {
+                context.announce(&cluster.as_owner(), Severity::Warning, problem.cause.name(), &problem.message).await;
+            }
+        }
+        Ok(Some(if problem.cause == Cause::ManagementError { members::RETRY } else { lifetime }))
+    }
+}
