@@ -1,8 +1,13 @@
-#![allow(dead_code, unused_imports)]
+//! Installs, registers and updates Rancher Fleet's agents. The product is the binary: this library
+//! has no public API but its entry point.
+
 mod agent;
 mod api;
+mod cli;
+mod controllers;
 mod digest;
 mod downstream;
+mod enrolment;
 mod fleet;
 mod json;
 mod problem;
@@ -11,6 +16,5 @@ mod telemetry;
 #[cfg(test)]
 mod testing;
 mod yaml;
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::SUCCESS
-}
+
+pub use cli::main;

@@ -10,6 +10,7 @@ use crate::{json::JsonExt, problem::printable};
 
 /// The agent's first check-in comes this long after its start, however short the interval.
 const FIRST_CHECK_IN: Duration = Duration::from_secs(15);
+pub const DEFAULT_CHECK_IN_PERIOD: Duration = Duration::from_secs(15 * 60);
 /// Waiting reasons that every pod passes through.
 const ROUTINE_WAITS: [&str; 3] = ["", "ContainerCreating", "PodInitializing"];
 

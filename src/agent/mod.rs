@@ -10,6 +10,7 @@ pub mod health;
 pub mod observed;
 pub mod plan;
 pub mod render;
+pub mod report;
 pub mod resolve;
 pub mod settings;
 pub mod state;

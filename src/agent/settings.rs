@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Deref, time::Duration};
 
 use serde_json::Value;
 
-use super::endpoint::{Endpoint, TlsMode};
+use super::endpoint::TlsMode;
 use crate::{
     api::Key,
     fleet::{duration::GoDuration, version::Version},
@@ -119,9 +119,7 @@ impl Settings {
         Key::new(&self.namespace, name)
     }
 
-    pub fn endpoint(&self) -> Endpoint {
-        Endpoint { url: self.url.value.clone(), ca: self.ca.value.clone() }
-    }
+    
 
     /// Only the ConfigMap's pull Secrets are ours to copy. A Cluster names ones that it already has.
     pub fn copied_pull_secrets(&self) -> &[String] {

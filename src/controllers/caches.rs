@@ -90,7 +90,7 @@ impl Caches {
             tokens: Cache::new(Kind::ClusterRegistrationToken, all(), |raw, _| Some(Token::from_raw(raw))),
             registrations: Cache::new(Kind::ClusterRegistration, all(), Registration::from_raw).indexed(|request| {
                 let pending = (!request.is_granted).then(|| by::pending(request.key.namespace()));
-                pending.into_iter().chain([by::client(&request.client())]).collect()
+                pending.into_iter().chain(request.cluster.clone()).chain([by::client(&request.client())]).collect()
             }),
             namespaces: Cache::new(Kind::Namespace, metadata(), |raw, _| Some(NamespaceMeta::from_raw(raw)))
                 .indexed(|namespace| namespace.cluster.iter().cloned().collect()),

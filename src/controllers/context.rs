@@ -18,7 +18,7 @@ use crate::{
         version::Version,
     },
     problem::{Cause, Problem},
-    runtime::{client::Client, error::RequestError, queue::Queue},
+    runtime::{client::{Client, WriteGate}, error::RequestError, queue::Queue},
     telemetry::{
         Telemetry,
         events::{self, Severity},
@@ -63,6 +63,9 @@ pub struct Context {
     pub checked_values: Mutex<HashMap<Key, Digest>>,
     /// A digest of the settings for which the local Cluster was last written.
     pub bootstrapped: Mutex<Option<Digest>>,
+    /// Secrets that `plan` is to assume in place of the stored ones.
+    pub proposed_secrets: Mutex<HashMap<Key, Value>>,
+    gate: WriteGate,
     last_good_config: Mutex<Option<Arc<Config>>>,
 }
 
@@ -127,14 +130,14 @@ pub fn settle<T>(result: Result<T, Failure>) -> Result<Result<T, Problem>, Reque
 }
 
 impl Context {
-    pub fn new(options: Options, client: Client, telemetry: Arc<Telemetry>) -> Arc<Self> {
+    pub fn new(options: Options, client: Client, gate: WriteGate, telemetry: Arc<Telemetry>) -> Arc<Self> {
         let queue = |name| Queue::new(name, telemetry.metrics.queue(name));
         Arc::new(Self {
             caches: Caches::new(&options.system_namespace),
             queues: Queues {
                 agents: queue("agent"),
                 tokens: queue("token"),
-                registrations: queue("registration"),
+                registrations: queue("registration").hiding_names(),
                 orphans: queue("cleanup"),
                 bootstrap: queue("bootstrap"),
             },
@@ -142,10 +145,7 @@ impl Context {
             checked_values: Mutex::default(),
             bootstrapped: Mutex::default(),
             last_good_config: Mutex::default(),
-            options,
-            client,
-            telemetry,
-        })
+            options, client: client.gated(gate.clone()), gate, telemetry, proposed_secrets: Mutex::default(), })
     }
 
     /// The name of both Fleet's ConfigMap and its Deployment.
@@ -190,6 +190,16 @@ impl Context {
     /// Reads past the caches.
     pub async fn read(&self, id: &ObjectId) -> Result<Option<Value>, RequestError> {
         Ok(self.client.get(id).await?.inspect(|object| self.note(object)))
+    }
+
+    pub async fn secret(&self, key: &Key) -> Result<Option<Value>, RequestError> {
+        let proposed = self.proposed_secrets.lock().get(key).cloned();
+        if proposed.is_some() { Ok(proposed) } else { self.read(&Kind::Secret.id(key)).await }
+    }
+
+    /// Makes a downstream client obey our Leases, and times its requests.
+    pub fn downstream(&self, client: Client) -> Client {
+        client.gated(self.gate.clone()).timed(self.telemetry.metrics.downstream_duration.clone())
     }
 
     fn note(&self, object: &Value) {

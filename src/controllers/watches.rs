@@ -97,6 +97,10 @@ fn wake_requests_of(context: &Context, cluster: &Cluster) {
     if !cluster.client_id.is_empty() {
         context.queues.registrations.add(&cluster.key.sibling(&cluster.client_id));
     }
+    // Some may be from before its clientID changed.
+    for (_, request) in context.caches.registrations.find(&cluster.key) {
+        context.queues.registrations.add(&request.client());
+    }
 }
 
 fn wake_pending_requests(context: &Context, workspace: &str) {

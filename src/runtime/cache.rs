@@ -109,6 +109,11 @@ impl<T> Cache<T> {
         self.store.read().entries.get(key).map(|entry| entry.value.clone())
     }
 
+    /// Zero if there is no such entry.
+    pub fn revision(&self, key: &Key) -> u64 {
+        self.store.read().entries.get(key).map_or(0, |entry| entry.revision)
+    }
+
     pub fn find(&self, index_key: &Key) -> Vec<(Key, Arc<T>)> {
         let store = self.store.read();
         let pairs = store.index.range((index_key.clone(), Key::lowest())..);

@@ -49,6 +49,16 @@ impl RequestError {
         self.has_status(409)
     }
 
+    pub fn is_not_leading(&self) -> bool {
+        matches!(self.fault, Fault::NotLeading)
+    }
+
+    pub fn redact(&mut self, redact: impl Fn(&str) -> String) {
+        if let Fault::Status { message, .. } = &mut self.fault {
+            *message = crate::problem::printable(&redact(message), 1000);
+        }
+    }
+
     pub fn is_untrusted_certificate(&self) -> bool {
         matches!(&self.fault, Fault::Transport(message) if message.contains("invalid peer certificate"))
     }

@@ -24,7 +24,7 @@ use tokio::{
 use tracing::Instrument as _;
 
 use super::{backoff, error::RequestError};
-use crate::{api::Key, problem::Cause, telemetry::metrics::QueueMetrics};
+use crate::{api::Key, digest::Digest, problem::Cause, telemetry::metrics::QueueMetrics};
 
 /// Reconciles that have given up their slot still hold a connection each.
 const MAX_IN_FLIGHT: usize = 512;
@@ -43,12 +43,19 @@ pub struct Queue {
     /// Keys that are due and have not started.
     waiting: Mutex<HashSet<Key>>,
     metrics: QueueMetrics,
+ hides_names: bool,
 }
 
 impl Queue {
     pub fn new(name: &'static str, metrics: QueueMetrics) -> Self {
         let (sender, receiver) = unbounded();
-        Self { name, sender, receiver: Mutex::new(Some(receiver)), waiting: Mutex::default(), metrics }
+        Self { name, sender, receiver: Mutex::new(Some(receiver)), waiting: Mutex::default(), metrics, hides_names: false } }
+
+    /// For keys whose names must not be logged.
+    pub fn hiding_names(self) -> Self { Self { hides_names: true, ..self } }
+
+    fn label(&self, key: &Key) -> Key {
+        if self.hides_names { key.sibling(&Digest::of(key.name()).to_string()) } else { key.clone() }
     }
 
     /// Reconciles the key as soon as possible, even if it is backing off.
@@ -90,9 +97,10 @@ impl Queue {
             tokio::select! {
                 permit = slots.clone().acquire_owned(), if free_slot.is_none() => free_slot = permit.ok(),
                 Some(key) = next, if can_start => {
+                    self.metrics.running.inc();
                     self.start(&key);
                     let slot = Slot { permit: free_slot.take(), slots: slots.clone() };
-                    let span = tracing::info_span!("reconcile", controller = self.name, object = %key);
+                    let span = tracing::info_span!("reconcile", controller = self.name, object = %self.label(&key));
                     let task = tasks.spawn(reconcile(key.clone(), slot).instrument(span));
                     running.insert(key.clone());
                     started.insert(task.id(), (key, Instant::now()));
@@ -101,6 +109,7 @@ impl Queue {
                     let id = ended.as_ref().map_or_else(|panic| panic.id(), |(id, _)| *id);
                     let Some((key, since)) = started.remove(&id) else { continue };
                     running.remove(&key);
+                    self.metrics.running.dec();
                     self.metrics.duration.observe(since.elapsed().as_secs_f64());
                     self.finish(key, ended.ok().map(|(_, result)| result), &mut failures);
                 }
@@ -115,15 +124,15 @@ impl Queue {
             Some(Ok(None)) => return,
             Some(Ok(Some(delay))) => return self.schedule(key, delay),
             Some(Err(error)) if (error.is_conflict() || error.is_not_found()) && attempts < 5 => {
-                tracing::debug!(controller = self.name, object = %key, "retrying from a fresh view: {error}");
+                tracing::debug!(controller = self.name, object = %self.label(&key), "retrying from a fresh view: {error}");
             }
             Some(Err(error)) => {
                 self.metrics.count_error(Cause::ManagementError.name());
-                tracing::warn!(controller = self.name, object = %key, "{error}");
+                tracing::warn!(controller = self.name, object = %self.label(&key), "{error}");
             }
             None => {
                 self.metrics.count_error("Panic");
-                tracing::error!(controller = self.name, object = %key, "the reconcile panicked, which is a bug");
+                tracing::error!(controller = self.name, object = %self.label(&key), "the reconcile panicked, which is a bug");
             }
         }
         failures.insert(key.clone(), attempts.saturating_add(1));

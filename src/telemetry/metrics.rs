@@ -22,7 +22,8 @@ pub struct Metrics {
     errors: Family<Labels<1>, Counter>,
     registrations: Family<Labels<1>, Counter>,
     queue_depth: Family<Labels<1>, Gauge>,
-    reconcile_duration: Family<Labels<1>, Histogram>,
+    running: Family<Labels<1>, Gauge>,
+reconcile_duration: Family<Labels<1>, Histogram>,
     pub downstream_duration: Histogram,
     pub leader: Gauge,
     pub observing: Gauge,
@@ -43,7 +44,7 @@ impl Default for Metrics {
             avoided: Family::default(),
             errors: Family::default(),
             registrations: Family::default(),
-            queue_depth: Family::default(),
+            queue_depth: Family::default(), running: Family::default(),
             reconcile_duration: Family::new_with_constructor(latency),
             downstream_duration: latency(),
             leader: Gauge::default(),
@@ -61,7 +62,8 @@ impl Default for Metrics {
         r.register("errors", "Failed attempts", metrics.errors.clone());
         r.register("registrations", "Registration requests handled", metrics.registrations.clone());
         r.register("queue_depth", "Objects waiting to be reconciled", metrics.queue_depth.clone());
-        r.register("reconcile_duration_seconds", "Time per reconcile", metrics.reconcile_duration.clone());
+        r.register("running_reconciles", "Reconciles in progress", metrics.running.clone());
+r.register("reconcile_duration_seconds", "Time per reconcile", metrics.reconcile_duration.clone());
         r.register(
             "downstream_request_duration_seconds",
             "Time per request to a cluster",
@@ -106,9 +108,8 @@ impl Metrics {
     pub fn queue(&self, controller: &'static str) -> QueueMetrics {
         let labels = [("controller", controller)];
         let depth = self.queue_depth.get_or_create(&labels).clone();
-        depth.set(0);
-        QueueMetrics {
-            depth,
+        let running = self.running.get_or_create(&labels).clone();
+depth.set(0); running.set(0); QueueMetrics { depth, running,
             duration: self.reconcile_duration.get_or_create(&labels).clone(),
             errors: self.errors.clone(),
         }
@@ -117,6 +118,7 @@ impl Metrics {
 
 pub struct QueueMetrics {
     pub depth: Gauge,
+ pub running: Gauge,
     pub duration: Histogram,
     errors: Family<Labels<1>, Counter>,
 }

@@ -95,6 +95,14 @@ pub enum Hold {
     FleetUpgrade { until: Timestamp },
 }
 
+impl Hold {
+    pub fn until(self) -> Option<Timestamp> {
+        match self {
+            Self::FleetUpgrade { until } => Some(until),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub reasons: Vec<Reason>,

@@ -51,8 +51,9 @@ pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
     let mut admitted = Vec::new();
     for request in requests.all {
         if requests.is_void(request).await? {
-            delete(&context, request).await?;
-        } else if requests.has_account(request) || request.is_granted {
+            delete(&context, request).await?;} else if requests.serves_another_cluster(request) {
+ continue;
+ } else if requests.has_account(request) || request.is_granted {
             admitted.push((request, requests.admit(request).map(|admission| admission.readers).unwrap_or_default()));
         } else {
             match settle(requests.receive(request).await)? {
@@ -98,13 +99,18 @@ impl Requests<'_> {
         self.context.caches.member(&Kind::ServiceAccount.id(&request.account(&self.namespace))).is_some()
     }
 
+    fn serves_another_cluster(&self, request: &Registration) -> bool {
+        request.owner_uid.as_ref().is_some_and(|uid| self.cluster.is_none_or(|cluster| cluster.uid != *uid))
+            || request.cluster.as_ref().is_some_and(|key| self.cluster.is_none_or(|cluster| cluster.key != *key))
+    }
+
     /// Whether the request has lost its Cluster or its credential. It must then go, and never bring
     /// either back. The caches may lag, so the loss is confirmed first.
     async fn is_void(&self, request: &Registration) -> Result<bool, RequestError> {
         let Some(served) = &request.cluster else { return Ok(false) };
         let context = self.context;
         let is_its_own = |cluster: &Cluster| cluster.key == *served && request.owner_uid.as_ref().is_none_or(|uid| *uid == cluster.uid);
-        if !self.cluster.is_some_and(is_its_own) {
+        if self.serves_another_cluster(request) {
             // A Cluster whose clientID has changed keeps its old credential until the new one works.
             let live = context.read(&Kind::Cluster.id(served)).await?.and(context.caches.clusters.get(served));
             return Ok(live.filter(|cluster| is_its_own(cluster)).is_none_or(|cluster| self.has_moved_on(&cluster, request)));

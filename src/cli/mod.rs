@@ -1,0 +1,63 @@
+//! The command line: one file per command.
+
+mod connection;
+mod release;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::fleet::duration::GoDuration;
+
+/// What went wrong and what to do about it, in the user's terms.
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// Installs, registers and updates Rancher Fleet's agents, and redeploys them only on a real change.
+#[derive(Parser)]
+#[command(version, max_term_width = 120)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the operator
+    #[command(visible_alias = "agentmanagement")]
+    Run(run::Arguments),
+    /// Hand the agents back to Fleet, once the operator has stopped
+    Release(release::Arguments),
+}
+
+fn positive_duration(text: &str) -> Result<std::time::Duration, &'static str> {
+    text.parse().ok().and_then(GoDuration::positive).ok_or("not a positive duration such as 30s, 10m or 2h")
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            // clap would exit with 2, which `plan` uses to say that there are changes.
+            return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+        }
+    };
+    
+    let execute = async {
+        match cli.command {
+            Command::Run(arguments) => run::run(arguments).await,
+            Command::Release(arguments) => release::run(arguments).await,
+        }
+    };
+    let outcome = tokio::runtime::Runtime::new().map_err(Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(execute);
+        // A name lookup that hangs must not keep the process alive.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}

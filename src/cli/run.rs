@@ -1,0 +1,169 @@
+//! `run`: the operator. It takes every flag and variable of Fleet's `agentmanagement`.
+
+use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+
+use clap::builder::BoolishValueParser;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+use tracing::Level;
+
+use super::{Error, connection, positive_duration};
+use crate::{
+    controllers::{self, Context, Options},
+    fleet::{names, tuning::Tuning, version::Version},
+    runtime::{
+        client::WriteGate,
+        leadership::{Leadership, Timings},
+    },
+    telemetry::{Telemetry, health, logs},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Fleet's system namespace, which holds the fleet-controller ConfigMap
+    #[arg(long, env = "NAMESPACE")]
+    namespace: String,
+    #[command(flatten)]
+    connection: connection::Arguments,
+    /// Where to serve /metrics, /healthz and /readyz
+    #[arg(long, env = "OPERATOR_LISTEN", default_value = "127.0.0.1:8090", value_name = "ADDRESS")]
+    listen: SocketAddr,
+    /// How often to check each imported agent when nothing suggests a change
+    #[arg(long, env = "OPERATOR_REPAIR_INTERVAL", default_value = "10m", value_parser = positive_duration, value_name = "DURATION")]
+    repair_interval: Duration,
+    /// Seize Fleet's Lease, which puts its own agent management on standby
+    #[arg(long, env = "OPERATOR_TAKEOVER", value_parser = BoolishValueParser::new())]
+    takeover: bool,
+    /// Take no Lease and write nothing; log and export what would change
+    #[arg(long, env = "OPERATOR_OBSERVE", value_parser = BoolishValueParser::new())]
+    observe: bool,
+    /// How long Fleet stays on standby after the operator has stopped
+    #[arg(long, env = "OPERATOR_FENCE_DURATION", default_value = "30m", value_parser = positive_duration, value_name = "DURATION")]
+    fence_duration: Duration,
+    #[command(flatten)]
+    agents: AgentArguments,
+    /// Export a series for every Cluster
+    #[arg(long, env = "OPERATOR_CLUSTER_METRICS", value_parser = BoolishValueParser::new())]
+    cluster_metrics: bool,
+    /// error, warn, info or debug
+    #[arg(long, env = "OPERATOR_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
+    log_level: Level,
+    #[arg(long, env = "OPERATOR_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    log_format: logs::Format,
+    /// Do not create the local Cluster
+    #[arg(long)]
+    disable_bootstrap: bool,
+    /// Log at debug level. As under Fleet, agents then do too, which restarts them
+    #[arg(long)]
+    debug: bool,
+    /// The agents' debug level, with --debug
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    debug_level: i32,
+    #[arg(long, hide = true)]
+    disable_metrics: bool,
+    #[arg(long, hide = true)]
+    shard_id: Option<String>,
+}
+
+/// The flags that decide what agents get, which commands that predict a change take too.
+#[derive(clap::Args, Clone, Default)]
+pub struct AgentArguments {
+    /// The Fleet version whose manifest agents get [default: that of the image's tag]
+    #[arg(long, env = "OPERATOR_FLEET_VERSION", value_parser = supported_version, value_name = "VERSION")]
+    pub fleet_version: Option<Version>,
+    /// A credential plugin that downstream kubeconfigs may run, such as aws-iam-authenticator
+    #[arg(long, env = "OPERATOR_ALLOW_EXEC", value_delimiter = ',', value_name = "COMMAND")]
+    pub allow_exec: Vec<String>,
+}
+
+fn supported_version(text: &str) -> Result<Version, String> {
+    let version = text.parse().ok().filter(|version: &Version| version.is_supported());
+    version.ok_or_else(|| format!("not a version from {} to {}", Version::OLDEST.minor(), Version::NEWEST))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|text| !text.is_empty())
+}
+
+fn timings(fence: Duration) -> Result<Timings, Error> {
+    let unit = if variable("CATTLE_DEV_MODE").is_some() { 3600 } else { 1 };
+    let read = |name: &str, seconds: u64| match variable(name) {
+        Some(text) => positive_duration(&text).map_err(|fault| format!("{name} is {fault}")),
+        None => Ok(Duration::from_secs(seconds)),
+    };
+    let lease = read("CATTLE_ELECTION_LEASE_DURATION", 45 * unit)?;
+    let renew_deadline = read("CATTLE_ELECTION_RENEW_DEADLINE", 30 * unit)?;
+    let retry = read("CATTLE_ELECTION_RETRY_PERIOD", 2)?;
+    if !(retry < renew_deadline && renew_deadline < lease) {
+        return Err("CATTLE_ELECTION_RETRY_PERIOD must be less than CATTLE_ELECTION_RENEW_DEADLINE, and that less than CATTLE_ELECTION_LEASE_DURATION".into());
+    }
+    Ok(Timings { lease, renew_deadline, retry, fence: fence.max(lease) })
+}
+
+pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    logs::init(arguments.log_format, if arguments.debug { Level::DEBUG } else { arguments.log_level });
+    if !names::is_dns_label(&arguments.namespace) {
+        return Err("--namespace is not a namespace name. Fleet's is usually cattle-fleet-system.".into());
+    }
+    if arguments.observe && arguments.takeover {
+        return Err("--observe writes nothing, so it cannot go with --takeover. Choose one.".into());
+    }
+    let timings = timings(arguments.fence_duration)?;
+    let (mut tuning, invalid) = Tuning::from_environment(variable);
+    invalid.iter().for_each(|name| tracing::warn!("{name} is not a positive duration, and is ignored"));
+    tuning.debug = arguments.debug.then_some(arguments.debug_level);
+    tuning.disable_bootstrap = arguments.disable_bootstrap;
+    let connection = arguments.connection.connect().await?;
+    let options = Options {
+        system_namespace: arguments.namespace.clone(),
+        tuning,
+        forced_version: arguments.agents.fleet_version,
+        repair_interval: arguments.repair_interval,
+        allowed_commands: arguments.agents.allow_exec,
+        is_observing: arguments.observe,
+        own_endpoint: connection.endpoint(),
+        own_user: connection.user(),
+    };
+
+    let telemetry = Arc::new(Telemetry::default());
+    telemetry.metrics.observing.set(arguments.observe.into());
+    if arguments.cluster_metrics {
+        telemetry.metrics.census.enable_cluster_series();
+    }
+    let listener = TcpListener::bind(arguments.listen).await;
+    let listener = listener.map_err(|error| format!("cannot listen on {}: {error}. Change --listen.", arguments.listen))?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), address = %listener.local_addr()?, "listening");
+    tokio::spawn(health::serve(listener, telemetry.clone()));
+
+    let client = connection.client;
+    let mut leadership = Leadership::new(&client, &arguments.namespace, timings, arguments.takeover, telemetry.clone());
+    let controllers = |gate| tokio::spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
+    let operate = async {
+        if arguments.observe {
+            // The gate never opens.
+            let _ = controllers(WriteGate::default()).await;
+            return;
+        }
+        loop {
+            leadership.acquire().await;
+            let mut term = controllers(leadership.gate());
+            tokio::select! {
+                () = leadership.keep() => term.abort(),
+                _ = &mut term => return,
+            }
+            let _ = term.await;
+            telemetry.metrics.census.clear();
+        }
+    };
+    let outcome = tokio::select! {
+        () = operate => Err("the controllers have stopped, which is a bug".into()),
+        _ = terminate.recv() => Ok(ExitCode::SUCCESS),
+        _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
+    };
+    leadership.resign().await;
+    tracing::info!("stopped");
+    outcome
+}

@@ -1,0 +1,120 @@
+//! One look at an agent: survey it, and send the plan's writes in their order.
+
+use jiff::Timestamp;
+
+use super::{
+    import_token,
+    inputs::Inputs,
+    memory::{Memory, Verdict},
+    survey::{Link, PATIENCE, Survey},
+};
+use crate::{
+    agent::{
+        plan::{ChangeKind, LEFTOVERS, Plan, Step, Target},
+        report::{self, Standing},
+    },
+    controllers::context::{Failure, settle},
+    digest::Digest, problem::Cause,
+    runtime::{error::RequestError, queue::Slot},
+};
+
+pub struct Visit<'a, 'b> {
+    pub inputs: &'a mut Inputs<'b>,
+    pub memory: &'a mut Memory,
+    pub slot: &'a mut Slot,
+    /// The change for these settings is already in the history.
+    pub is_recorded: bool,
+ /// A digest of the Bundle, which our own write replaces.
+ pub bundle: Option<Digest>,
+}
+
+impl Visit<'_, '_> {
+    pub async fn run(&mut self) -> Result<Verdict, RequestError> {
+        let mut verdict = match settle(self.converge().await)? {
+            Ok(plan) => self.verdict(plan),
+            Err(problem) => {
+                self.inputs.context.telemetry.metrics.count_error(problem.cause.name());
+                let is_unreachable = problem.cause == Cause::Unreachable;
+                let mut verdict = Verdict::from(Standing::Failed(problem));
+                verdict.sighting.is_unreachable = is_unreachable;
+                verdict
+            }
+        };
+        verdict.is_underway = self.is_recorded && verdict.standing != Standing::UpToDate;
+        Ok(verdict)
+    }
+
+    fn verdict(&self, plan: Plan) -> Verdict {
+        let standing = match plan.wait {
+            _ if self.inputs.context.options.is_observing && plan.kind() > ChangeKind::None => Standing::Differs,
+            Some(wait) => Standing::Waiting(wait),
+            None => Standing::UpToDate,
+        };
+        let pending = if standing == Standing::UpToDate { ChangeKind::None } else { plan.kind() };
+        let Plan { sighting, has_leftovers, notes, .. } = plan;
+        Verdict { standing, sighting, has_leftovers, is_underway: false, pending, notes }
+    }
+
+    async fn converge(&mut self) -> Result<Plan, Failure> {
+        let context = self.inputs.context;
+        let mut link = Link::open(self.inputs, self.slot).await?;
+        let (survey, mut plan) = Survey::take(self.inputs, link.as_mut(), self.memory, self.slot).await?;
+        if context.options.is_observing {
+            self.log_what_would_change(&plan);
+            return Ok(plan);
+        }
+        if plan.needs_token {
+            let token = import_token::values(context, self.inputs.cluster, self.slot).await?;
+            link.iter_mut().for_each(|link| link.explainer.hide(token.get("token")));
+            plan = survey.plan(self.inputs, Some(&token));
+        }
+        for step in &plan.steps {
+            self.send(step, link.as_ref()).await?;
+            if step.target != Target::Rehearsal {
+                self.record(&plan);
+            }
+        }
+        Ok(plan)
+    }
+
+    async fn send(&mut self, Step { target, write }: &Step, link: Option<&Link>) -> Result<(), Failure> {
+        let Some(Link { client, explainer, .. }) = link.filter(|_| *target != Target::Management) else {
+            self.bundle = Some(Digest::of_json(&self.inputs.context.send(write).await?["spec"]));
+ return Ok(());
+        };
+        tracing::debug!("downstream: {write}");
+        let reply = match target {
+            Target::Rehearsal => self.slot.lend(PATIENCE, client.dry_run(write)).await,
+            _ => self.slot.lend(PATIENCE, client.send(write)).await,
+        };
+        reply.map(drop).map_err(|mut error| {
+            if error.is_conflict() || error.is_not_found() || error.is_not_leading() {
+                // Someone else wrote first. The next plan starts from what they left.
+                error.redact(|text| explainer.redact(text));
+                return Failure::Transient(error);
+            }
+            explainer.explain(&error).into()
+        })
+    }
+
+    fn record(&mut self, plan: &Plan) {
+        let Some(reason) = plan.reasons.iter().find(|reason| reason.field != LEFTOVERS) else { return };
+        if std::mem::replace(&mut self.is_recorded, true) {
+            return;
+        }
+        let metrics = &self.inputs.context.telemetry.metrics;
+        metrics.count_change(plan.kind().name(), reason.field);
+        if plan.kind() >= ChangeKind::Restart {
+            metrics.census.count_restart(&self.inputs.cluster.key);
+        }
+        self.memory.remember(report::change(plan, &self.inputs.described, Timestamp::now()));
+    }
+
+    fn log_what_would_change(&self, plan: &Plan) {
+        let was_pending = self.memory.last.as_ref().map(|last| (last.signs.wanted, last.verdict.pending));
+        if plan.kind() > ChangeKind::None && was_pending != Some((self.inputs.digest(), plan.kind())) {
+            let change = report::change(plan, &self.inputs.described, Timestamp::now());
+            tracing::info!(change = change.kind, "would change {}", report::summary(&change));
+        }
+    }
+}

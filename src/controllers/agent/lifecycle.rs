@@ -1,0 +1,118 @@
+//! What a Cluster needs on the management cluster when it comes, and what must go when it goes.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::{
+    inputs::Inputs,
+    memory::Memory,
+    survey::{Link, PATIENCE},
+};
+use crate::{
+    agent::plan::removal,
+    api::{Key, Kind, Write, cluster::Cluster},
+    controllers::{Context, context::Failure},
+    downstream::observe::Observer,
+    fleet::{keys, names, objectset},
+    json::JsonExt,
+    problem::{Cause, Problem},
+    runtime::{error::RequestError, queue::Slot},
+};
+
+/// Returns the name of the Cluster's namespace, once that exists.
+pub async fn ensure_namespace(context: &Context, cluster: &Cluster) -> Result<String, Failure> {
+    let name = context.caches.namespace_of(cluster);
+    let key = Key::global(&name);
+    match context.caches.namespaces.get(&key) {
+        Some(namespace) if namespace.is_deleting => {
+            let remedy = "It is made anew once it is gone. If that takes long, check the finalizers of what it holds.";
+            return Err(Problem::new(Cause::WaitingForNamespace, Kind::Namespace.id(&key), "it is being deleted", remedy).into());
+        }
+        None if !context.options.is_observing => {
+            let annotations = json!({keys::CLUSTER_NAMESPACE: cluster.key.namespace(), keys::CLUSTER: cluster.key.name()});
+            let namespace = Kind::Namespace.object(&key, json!({"metadata": {"annotations": annotations}}));
+            context.send(&Write::Create(objectset::managed(namespace))).await?;
+        }
+        _ => {}
+    }
+    Ok(name)
+}
+
+/// Returns the Cluster with a clientID, if it is imported.
+pub async fn ensure_client_id(context: &Context, cluster: &Arc<Cluster>) -> Result<Arc<Cluster>, Failure> {
+    if !cluster.client_id.is_empty() || cluster.kubeconfig_secret.is_none() || context.options.is_observing {
+        return Ok(cluster.clone());
+    }
+    let patch = cluster.guarded(json!({"spec": {"clientID": names::random_client_id()}}));
+    context.send(&Write::Patch(Kind::Cluster.id(&cluster.key), patch)).await?;
+    Ok(context.caches.clusters.get(&cluster.key).filter(|new| new.uid == cluster.uid).unwrap_or_else(|| cluster.clone()))
+}
+
+/// Of Clusters that share a clientID, only the oldest may use it.
+pub fn check_client_id(context: &Context, cluster: &Cluster, memory: &mut Memory) -> Result<(), Problem> {
+    let owner = context.caches.clusters_of_client(&cluster.key.sibling(&cluster.client_id)).into_iter().next();
+    let Some(owner) = owner.filter(|owner| owner.key != cluster.key) else { return Ok(()) };
+    memory.rival = Some(owner.key.clone());
+    let fault = format!("the older Cluster {} has the same spec.clientID", owner.key);
+    Err(Problem::new(Cause::Conflict, Kind::Cluster.id(&cluster.key), fault, "Delete one of the two, or clear that field."))
+}
+
+pub async fn remove_bundle(context: &Context, cluster: &Key) -> Result<(), RequestError> {
+    let key = cluster.sibling(&names::agent_bundle(cluster.name()));
+    let is_ours = context.last_good_fleet().is_ok_and(|fleet| !fleet.config.leave_bundles_alone);
+    if let Some(bundle) = context.caches.bundles.get(&key).filter(|bundle| is_ours && !bundle.is_deleting) {
+        context.send(&Write::delete_by_uid(Kind::Bundle.id(&key), &bundle.uid)).await?;
+    }
+    Ok(())
+}
+
+/// Removes what no owner reference covers. The cache may lag, so the Cluster's absence is confirmed first.
+pub async fn clean_up(context: &Context, cluster: &Key) -> Result<(), RequestError> {
+    let mut namespaces = context.caches.namespaces.find(cluster);
+    namespaces.retain(|(_, namespace)| !namespace.is_deleting);
+    let has_bundle = context.caches.bundles.get(&cluster.sibling(&names::agent_bundle(cluster.name()))).is_some();
+    if (namespaces.is_empty() && !has_bundle) || context.read(&Kind::Cluster.id(cluster)).await?.is_some() {
+        return Ok(());
+    }
+    remove_bundle(context, cluster).await?;
+    for (key, namespace) in namespaces {
+        context.send(&Write::delete_by_uid(Kind::Namespace.id(&key), &namespace.uid)).await?;
+    }
+    Ok(())
+}
+
+/// `localAgentDisabled`: removes the agent, but only from the very cluster that we run in.
+pub async fn remove_local_agent(
+    context: &Context,
+    cluster: &Cluster,
+    memory: &mut Memory,
+    slot: &mut Slot,
+) -> Result<(), Failure> {
+    remove_bundle(context, &cluster.key).await?;
+    let status = cluster.status();
+    if status["agentDeployedGeneration"].is_null() && status.text("/agent/namespace").is_empty() {
+        return Ok(());
+    }
+    let mut inputs = Inputs::gather(context, cluster, memory).await?;
+    let Some(Link { client, explainer, .. }) = Link::open(&mut inputs, slot).await? else { return Ok(()) };
+    let (marker, own) = (Kind::Namespace.named("", "kube-system"), Key::global("kube-system"));
+    let namespace = Some(status.text("/agent/namespace")).filter(|seen| names::is_dns_label(seen));
+    let namespace = namespace.unwrap_or(&inputs.settings.namespace);
+    let remove = async {
+        let theirs = client.get(&marker).await?;
+        if theirs.zip(context.caches.namespaces.get(&own)).is_none_or(|(theirs, ours)| *theirs.uid() != *ours.uid) {
+            tracing::warn!("the local Cluster's kubeconfig leads to another cluster, so the agent there stays");
+            return Ok(());
+        }
+        let mut observer = Observer::new(&client);
+        observer.read_agent(namespace, true).await?;
+        if observer.live.agent(namespace).belongs_to(&cluster.key, &cluster.client_id) {
+            for write in removal(&observer.live, namespace) {
+                client.send(&write).await?;
+            }
+        }
+        Ok(())
+    };
+    Ok(slot.lend(PATIENCE, remove).await.map_err(|error| explainer.explain(&error))?)
+}

@@ -1,0 +1,50 @@
+//! One etcd for all API servers, each under its own prefix.
+
+use std::{collections::BTreeSet, sync::LazyLock};
+
+use serde_json::{Value, json};
+
+use crate::{Api, Json, Process, base64, free_port, scratch_dir, tool, until};
+
+pub struct Etcd {
+    pub url: String,
+    _process: Process,
+}
+
+pub static ETCD: LazyLock<Etcd> = LazyLock::new(|| {
+    let [url, peer] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
+    let mut command = tool("etcd");
+    command.arg("--data-dir").arg(scratch_dir("etcd-data")).args([
+        "--unsafe-no-fsync",
+        "--quota-backend-bytes=8000000000",
+        &format!("--listen-client-urls={url}"),
+        &format!("--advertise-client-urls={url}"),
+        &format!("--listen-peer-urls={peer}"),
+        &format!("--initial-advertise-peer-urls={peer}"),
+        &format!("--initial-cluster=default={peer}"),
+    ]);
+    let mut process = Process::start("etcd", &mut command);
+    until("etcd answers", || {
+        process.assert_running();
+        Api::plain(&url).text("/health").is_ok()
+    });
+    Etcd { url, _process: process }
+});
+
+impl Etcd {
+    fn call(&self, path: &str, body: Value) -> Value {
+        Api::plain(&self.url).request("POST", &format!("/v3/kv/{path}"), Some(&body)).unwrap()
+    }
+
+    pub fn keys(&self, prefix: &str) -> BTreeSet<String> {
+        let range = json!({"key": base64(format!("{prefix}/")), "range_end": base64(format!("{prefix}0")), "keys_only": true});
+        self.call("range", range).items("/kvs").iter().map(|entry| entry.decoded("/key")).collect()
+    }
+
+    pub fn delete(&self, keys: &[&String]) {
+        for batch in keys.chunks(100) {
+            let deletes: Value = batch.iter().map(|key| json!({"requestDeleteRange": {"key": base64(key)}})).collect();
+            self.call("txn", json!({"success": deletes}));
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Stands in for a kubelet: it runs an agent for each agent pod, for as long as the Pod object exists.
+//!
+//! Like the real one, the simulated agent reads its ConfigMap and Secrets only when it starts.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::{Api, Credential, Enrolment, Json, yaml};
+
+/// Starts a pod's agent. What it returns is called again and again, and dropped when the pod goes.
+pub type Runtime = Box<dyn Fn(&Value) -> Box<dyn FnMut()> + Send>;
+
+/// Stops when dropped, and all its agents with it.
+pub struct Kubelet {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    is_stopping: AtomicBool,
+    /// The namespace of each pod that was started.
+    starts: Mutex<Vec<String>>,
+    /// Namespaces whose agents hang.
+    frozen: Mutex<BTreeSet<String>>,
+}
+
+impl Kubelet {
+    pub fn simulating(api: &Api) -> Self {
+        let for_agents = api.clone();
+        Self::running(api, Box::new(move |pod| {
+            let mut agent = Simulation::new(&for_agents, pod);
+            Box::new(move || agent.step())
+        }))
+    }
+
+    pub fn running(api: &Api, runtime: Runtime) -> Self {
+        let (api, shared) = (api.clone(), Arc::new(Shared::default()));
+        let for_thread = shared.clone();
+        Self { shared, thread: Some(std::thread::spawn(move || run(&api, &runtime, &for_thread))) }
+    }
+
+    /// How many agent pods have started in the namespace.
+    pub fn starts(&self, namespace: &str) -> usize {
+        self.shared.starts.lock().iter().filter(|started| *started == namespace).count()
+    }
+
+    pub fn freeze(&self, namespace: &str, is_frozen: bool) {
+        let mut frozen = self.shared.frozen.lock();
+        if is_frozen { frozen.insert(namespace.to_owned()) } else { frozen.remove(namespace) };
+    }
+}
+
+impl Drop for Kubelet {
+    fn drop(&mut self) {
+        self.shared.is_stopping.store(true, Ordering::Relaxed);
+        let outcome = self.thread.take().unwrap().join();
+        assert!(outcome.is_ok() || std::thread::panicking(), "an agent has failed");
+    }
+}
+
+fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
+    let mut seen = BTreeSet::new();
+    // One per namespace, as the real agents elect a leader.
+    let mut agents: BTreeMap<String, (String, Box<dyn FnMut()>)> = BTreeMap::new();
+    while !shared.is_stopping.load(Ordering::Relaxed) {
+        let started = Instant::now();
+        if let Ok(mut pods) = api.try_list("pods", "?labelSelector=app%3Dfleet-agent") {
+            pods.retain(|pod| pod.at("/metadata/deletionTimestamp").is_null());
+            agents.retain(|_, (uid, _)| pods.iter().any(|pod| pod.uid() == uid));
+            for pod in &pods {
+                // An image whose name says so cannot be pulled.
+                let can_start = !pod.text("/spec/containers/0/image").contains("broken");
+                if seen.insert(pod.uid().to_owned()) {
+                    shared.starts.lock().extend(can_start.then(|| pod.namespace().to_owned()));
+                    let _ = api.try_patch("pods", &format!("{}/status", pod.key()), status(pod, can_start));
+                }
+                if can_start {
+                    agents.entry(pod.namespace().to_owned()).or_insert_with(|| (pod.uid().to_owned(), runtime(pod)));
+                }
+            }
+        }
+        let listing = started.elapsed();
+        for (namespace, (_, step)) in &mut agents {
+            if !shared.frozen.lock().contains(namespace) {
+                step();
+            }
+        }
+        std::thread::sleep(Duration::from_millis(40).max(listing * 4));
+    }
+}
+
+fn status(pod: &Value, can_start: bool) -> Value {
+    let waiting = json!({"waiting": {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}});
+    let container = json!({
+        "name": "fleet-agent", "image": pod.at("/spec/containers/0/image"), "imageID": "", "restartCount": 0,
+        "ready": can_start, "state": if can_start { json!({"running": {}}) } else { waiting },
+    });
+    json!({"metadata": {"uid": pod.uid()}, "status": {
+        "phase": if can_start { "Running" } else { "Pending" },
+        "conditions": [{"type": "Ready", "status": if can_start { "True" } else { "False" }}],
+        "containerStatuses": [container],
+    }})
+}
+
+enum Stage {
+    Starting(Instant),
+    Registering(Enrolment, Instant),
+    Running { credential: Credential, check_ins: u32, next: Instant },
+}
+
+struct Simulation {
+    api: Api,
+    namespace: String,
+    interval: Duration,
+    stage: Stage,
+}
+
+impl Simulation {
+    fn new(api: &Api, pod: &Value) -> Self {
+        let interval = pod.items("/spec/containers/0/env").iter().rfind(|variable| variable["name"] == "CHECKIN_INTERVAL");
+        let seconds = interval.and_then(|variable| variable.text("/value").strip_suffix('s')?.parse().ok());
+        let interval = Duration::from_secs(seconds.filter(|seconds| *seconds > 0).unwrap_or(900));
+        Self { api: api.clone(), namespace: pod.namespace().to_owned(), interval, stage: Stage::Starting(Instant::now()) }
+    }
+
+    fn read(&self, resource: &str, name: &str) -> Option<Value> {
+        self.api.try_get(resource, &format!("{}/{name}", self.namespace)).ok()
+    }
+
+    fn step(&mut self) {
+        let retry = || Stage::Starting(Instant::now() + Duration::from_millis(500));
+        match &mut self.stage {
+            Stage::Starting(at) if *at <= Instant::now() => self.stage = self.start().unwrap_or_else(retry),
+            Stage::Registering(enrolment, deadline) => match enrolment.collect() {
+                // The API server's authoriser can lag its storage by a moment.
+                Some(credential) if credential.works() => {
+                    let secret = credential.to_secret(&self.namespace);
+                    let _ = self.api.try_delete("secrets", &secret.key());
+                    self.stage = self.api.try_create(secret).map_or_else(|_| retry(), |_| self.run_with(credential));
+                }
+                _ if *deadline < Instant::now() => self.stage = retry(),
+                _ => {}
+            },
+            Stage::Running { credential, check_ins, next } if *next <= Instant::now() => {
+                *check_ins += u32::from(credential.check_in(&self.namespace));
+                // The real agent first checks in after 15 s. Twice at once keeps tests quick, and still
+                // puts a check-in into a later second than the registration.
+                *next = Instant::now() + if *check_ins < 2 { Duration::from_millis(1050) } else { self.interval };
+            }
+            _ => {}
+        }
+    }
+
+    fn run_with(&self, credential: Credential) -> Stage {
+        let _ = self.api.try_delete("secrets", &format!("{}/fleet-agent-bootstrap", self.namespace));
+        Stage::Running { credential, check_ins: 0, next: Instant::now() }
+    }
+
+    fn start(&self) -> Option<Stage> {
+        let config = yaml(self.read("configmaps", "fleet-agent")?.text("/data/config"));
+        let stored = self.read("secrets", "fleet-agent").map(|secret| Credential::from_secret(&secret));
+        if let Some(credential) = stored.filter(Credential::works) {
+            return Some(self.run_with(credential));
+        }
+        let bootstrap = self.read("secrets", "fleet-agent-bootstrap")?;
+        let values: Value = bootstrap["data"].as_object()?.keys().map(|key| (key, bootstrap.secret(key))).collect();
+        // Some agents crash here for good without the map.
+        let labels = Some(&config["labels"]).filter(|labels| labels.is_object())?;
+        let enrolment = Enrolment::request(&values, config.text("/clientID"), labels).ok()?;
+        Some(Stage::Registering(enrolment, Instant::now() + Duration::from_secs(20)))
+    }
+}

@@ -1,0 +1,29 @@
+//! The test bed: a management and a downstream control plane made of real Kubernetes processes, on
+//! loopback, with the built operator between them. Writes are counted in the API servers' audit logs.
+
+mod agent;
+mod api;
+mod audit;
+mod bed;
+mod certificates;
+mod etcd;
+mod json;
+mod kubelet;
+mod operator;
+mod plane;
+mod process;
+mod proxy;
+mod wait;
+
+pub use agent::{Credential, Enrolment};
+pub use api::{Api, Refusal};
+pub use audit::{Audit, Request};
+pub use bed::{Bed, IMAGE, REGISTRATION, SYSTEM, WORKSPACE};
+pub use certificates::unrelated_ca;
+pub use json::{Json, base64, documents, merge, yaml};
+pub use kubelet::{Kubelet, Runtime};
+pub use operator::Operator;
+pub use plane::Plane;
+pub use process::{Process, free_port, project_file, scratch_dir, tool};
+pub use proxy::{Call, Fault, Proxy};
+pub use wait::{until, until_equal, within};

@@ -1,0 +1,174 @@
+//! One control plane: an API server and a controller manager.
+
+use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf};
+
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::{
+    Api, Audit, Json, Process, audit,
+    certificates::{Authority, signing_keys},
+    etcd::ETCD,
+    free_port, scratch_dir, tool, until,
+};
+
+/// Token, user and group. Only the operator's and Fleet's requests are audited.
+const USERS: [(&str, &str, &str); 5] = [
+    ("admin", "admin", "system:masters"),
+    ("operator", "operator", "operators"),
+    ("rotated", "operator", "operators"),
+    ("second-operator", "second-operator", "operators"),
+    ("fleet", "fleet", "system:masters"),
+];
+const CONTROLLERS: &str =
+    "serviceaccount,serviceaccount-token,garbagecollector,namespace,deployment,replicaset,statefulset";
+
+/// Dereferences to an administrator's client.
+pub struct Plane {
+    admin: Api,
+    dir: PathBuf,
+    prefix: String,
+    authority: Authority,
+    /// Makes this run's tokens unguessable to other users of the machine.
+    salt: u64,
+    baseline: Mutex<BTreeSet<String>>,
+    controllers: Mutex<Option<Process>>,
+    server: Mutex<Process>,
+}
+
+impl Deref for Plane {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.admin
+    }
+}
+
+impl Plane {
+    /// `objects` are there from the start, and after each [`Plane::reset`].
+    pub fn start(objects: &[Value]) -> Self {
+        let (dir, port, authority, salt) = (scratch_dir("plane"), free_port(), Authority::new(), rand::random::<u64>());
+        let (certificate, key) = authority.issue("server");
+        let (signing_key, verifying_key) = signing_keys();
+        let tokens = USERS.map(|(token, user, group)| format!("{token}-{salt},{user},{user},{group}\n")).concat();
+        let prefix = format!("/{port}");
+        let mut command = tool("kube-apiserver");
+        for (flag, content) in [
+            ("tls-cert-file", certificate),
+            ("tls-private-key-file", key),
+            ("client-ca-file", authority.pem()),
+            ("service-account-signing-key-file", signing_key),
+            ("service-account-key-file", verifying_key),
+            ("token-auth-file", tokens),
+            ("audit-policy-file", audit::POLICY.to_owned()),
+            ("audit-log-path", String::new()),
+        ] {
+            fs::write(dir.join(flag), content).unwrap();
+            command.arg(format!("--{flag}={}", dir.join(flag).display()));
+        }
+        command.args([
+            &format!("--etcd-servers={}", ETCD.url),
+            &format!("--etcd-prefix={prefix}"),
+            &format!("--secure-port={port}"),
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--authorization-mode=RBAC",
+            "--service-account-issuer=https://127.0.0.1",
+            "--enable-priority-and-fairness=false",
+            "--audit-log-maxsize=100000",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+            "--feature-gates=MutatingAdmissionPolicy=true",
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+        ]);
+        let mut server = Process::start("kube-apiserver", command.env("GOGC", "200"));
+        let admin = Api::new(&format!("https://127.0.0.1:{port}"), &authority.pem(), &format!("admin-{salt}"));
+        until("the API server is ready", || {
+            server.assert_running();
+            admin.text("/readyz").is_ok()
+        });
+        let (baseline, controllers, server) = (Mutex::default(), Mutex::default(), Mutex::new(server));
+        let plane = Self { admin, dir, prefix, authority, salt, baseline, controllers, server };
+        plane.install(objects);
+        plane.start_controllers();
+        until("the controller manager works", || plane.has("serviceaccounts", "kube-system/default"));
+        *plane.baseline.lock() = ETCD.keys(&plane.prefix);
+        plane
+    }
+
+    /// Applies objects, and waits until the kinds that they define are served.
+    pub fn install(&self, objects: &[Value]) {
+        objects.iter().for_each(|object| drop(self.apply(object.clone())));
+        for crd in objects.iter().filter(|object| object["kind"] == "CustomResourceDefinition") {
+            let (group, version) = (crd.text("/spec/group"), crd.text("/spec/versions/0/name"));
+            let path = format!("/apis/{group}/{version}/{}", crd.text("/spec/names/plural"));
+            until("the CRD is served", || self.text(&path).is_ok());
+        }
+    }
+
+    /// A client for `operator`, `second-operator` or `fleet`. `rotated` is the operator with another token.
+    pub fn user(&self, name: &str) -> Api {
+        self.with_token(&format!("{name}-{}", self.salt))
+    }
+
+    /// A client certificate and its key.
+    pub fn certificate_for(&self, user: &str) -> (String, String) {
+        self.authority.issue(user)
+    }
+
+    pub fn kubeconfig_file(&self, api: &Api) -> PathBuf {
+        let file = scratch_dir("kubeconfig").join("config");
+        fs::write(&file, serde_yaml::to_string(&api.kubeconfig()).unwrap()).unwrap();
+        file
+    }
+
+    pub fn audit(&self) -> Audit {
+        Audit::from_now(&self.dir.join("audit-log-path"))
+    }
+
+    fn component(&self, name: &str, arguments: &[&str]) -> Process {
+        let mut command = tool(name);
+        command.arg("--kubeconfig").arg(self.kubeconfig_file(self));
+        command.args(["--leader-elect=false", "--secure-port=0", "--kube-api-qps=2000", "--kube-api-burst=4000"]);
+        Process::start(name, command.args(arguments))
+    }
+
+    pub fn start_controllers(&self) {
+        let file = |name| self.dir.join(name).display().to_string();
+        let arguments = [
+            &format!("--controllers={CONTROLLERS}"),
+            &format!("--service-account-private-key-file={}", file("service-account-signing-key-file")),
+            &format!("--root-ca-file={}", file("client-ca-file")),
+            "--concurrent-namespace-syncs=30",
+            "--concurrent-serviceaccount-token-syncs=20",
+        ];
+        self.controllers.lock().get_or_insert_with(|| self.component("kube-controller-manager", &arguments));
+    }
+
+    pub fn stop_controllers(&self) {
+        self.controllers.lock().take();
+    }
+
+    pub fn start_scheduler(&self) -> Process {
+        self.component("kube-scheduler", &[])
+    }
+
+    pub fn signal_server(&self, signal: &str) {
+        self.server.lock().signal(signal);
+    }
+
+    /// Forgets everything since the start. Going behind the API server's back skips finalizers and
+    /// takes milliseconds, where a new one would take seconds.
+    pub fn reset(&self) {
+        self.signal_server("CONT");
+        let baseline = self.baseline.lock();
+        until("the control plane is empty", || {
+            let keys = ETCD.keys(&self.prefix);
+            let is_its_own = |key: &&String| ["/kube-", "/default/", "/masterleases/"].iter().any(|part| key.contains(part));
+            let extra: Vec<&String> = keys.difference(&baseline).filter(|key| !is_its_own(key)).collect();
+            ETCD.delete(&extra);
+            extra.is_empty()
+        });
+        self.start_controllers();
+    }
+}

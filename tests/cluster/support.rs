@@ -1,0 +1,78 @@
+//! What the tests share beyond the test bed.
+
+pub use bed::*;
+pub use serde_json::{Value, json};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_fleet-agent-operator");
+pub const NEXT_IMAGE: &str = "rancher/fleet-agent:v0.16.2";
+
+pub fn bed() -> Bed {
+    Bed::new(BINARY)
+}
+
+/// An operator, and these Clusters with working agents.
+pub fn running(bed: &Bed, clusters: &[&str], arguments: &[&str]) -> (Operator, Kubelet) {
+    let (operator, agents) = (bed.operator(arguments), bed.agents());
+    clusters.iter().for_each(|cluster| drop(bed.import(cluster, json!({}))));
+    clusters.iter().for_each(|cluster| drop(bed.wait_for(cluster, "Ready")));
+    operator.settle();
+    (operator, agents)
+}
+
+pub fn pod_spec(workload: &Value) -> &Value {
+    workload.at("/spec/template/spec")
+}
+
+pub fn image(workload: &Value) -> String {
+    pod_spec(workload).text("/containers/0/image").to_owned()
+}
+
+pub fn credential(bed: &Bed, namespace: &str) -> Credential {
+    Credential::from_secret(&until("the agent has a credential", || {
+        bed.downstream.try_get("secrets", &format!("{namespace}/fleet-agent")).ok()
+    }))
+}
+
+#[track_caller]
+pub fn assert_untouched(audit: &Audit) {
+    assert_eq!(audit.writes(), []);
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+/// Waits until the operator has looked at the agent twice more. It needs a short `--repair-interval`.
+pub fn wait_for_repair_rounds(bed: &Bed, namespace: &str) {
+    let audit = bed.downstream.audit();
+    let is_a_look = |request: &&Request| request.resource == "namespaces" && request.name == namespace;
+    until("the agent is checked again", || audit.all().iter().filter(is_a_look).count() >= 3);
+}
+
+/// Makes the downstream cluster refuse Deployments in the namespace for which `rule` does not hold.
+pub fn restrict_deployments(bed: &Bed, namespace: &str, rule: &str, refused_patch: Value) {
+    let rules = json!([{"apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"], "operations": ["CREATE", "UPDATE"]}]);
+    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
+    bed.downstream.add("ValidatingAdmissionPolicy", namespace, json!({"spec": {
+        "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
+        "validations": [{"expression": rule, "message": "not on this cluster"}],
+    }}));
+    bed.downstream.add("ValidatingAdmissionPolicyBinding", namespace, json!({"spec": {"policyName": namespace, "validationActions": ["Deny"]}}));
+    let probe = format!("{namespace}/fleet-agent?dryRun=All");
+    until("the policy is in force", || bed.downstream.try_patch("deployments", &probe, refused_patch.clone()).is_err());
+}
+
+/// Fleet's own Deployment, with one container. Nothing runs it.
+pub fn fleet_controller(bed: &Bed, version: &str, container: Value, tolerations: Value) {
+    let mut ours = json!({"name": "fleet-agentmanagement", "image": format!("rancher/fleet:{version}")});
+    merge(&mut ours, container);
+    let labels = json!({"app": "fleet-controller"});
+    bed.management.apply(json!({"kind": "Deployment", "metadata": {"namespace": SYSTEM, "name": "fleet-controller"}, "spec": {
+        "replicas": 0,
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": {"containers": [ours], "tolerations": tolerations}},
+    }}));
+}

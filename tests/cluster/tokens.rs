@@ -1,0 +1,93 @@
+//! ClusterRegistrationTokens: their values, their expiry and their clean-up.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::support::*;
+
+const TOKENS: &str = "clusterregistrationtokens";
+
+#[test]
+fn a_thousand_tokens_cost_no_writes_while_idle_and_expire_on_time() {
+    let bed = bed();
+    for number in 0..1000 {
+        bed.management.add("ClusterRegistrationToken", &format!("{WORKSPACE}/token{number}"), json!({"spec": {"ttl": "1h"}}));
+    }
+    let operator = bed.operator(&[]);
+    let tokens = within(Duration::from_secs(400), "all are ready", || {
+        let is_idle = operator.metric("queue_depth") == 0.0;
+        is_idle.then(|| bed.management.list(TOKENS, "")).filter(|all| all.iter().all(|token| token["status"]["secretName"].is_string()))
+    });
+    operator.settle();
+    drop(operator);
+    let audit = bed.management.audit();
+    let operator = bed.operator(&[]);
+    operator.settle();
+    assert_untouched(&audit);
+
+    // The garbage collector would only slow the test down.
+    drop(operator);
+    bed.management.stop_controllers();
+    let first = Timestamp::now().as_second() + 15;
+    let expiry = |index: usize| first + index as i64 / 50;
+    for (index, token) in tokens.iter().enumerate() {
+        let created: Timestamp = token.text("/metadata/creationTimestamp").parse().unwrap();
+        bed.management.patch(TOKENS, &token.key(), json!({"spec": {"ttl": format!("{}s", expiry(index) - created.as_second())}}));
+    }
+    let _operator = bed.operator(&[]);
+    within(Duration::from_secs(200), "all have expired", || bed.management.list(TOKENS, "?limit=1").is_empty());
+    let deletions = audit.writes_to(TOKENS);
+    for (index, token) in tokens.iter().enumerate() {
+        let deleted = deletions.iter().find(|write| write.verb == "delete" && write.name == token.name()).unwrap();
+        let delay = deleted.received.as_second() - expiry(index);
+        assert!((0..60).contains(&delay), "{} went {delay}s after its expiry", token.name());
+    }
+}
+
+#[test]
+fn values_follow_the_config_but_hold_a_blank_url() {
+    let bed = bed();
+    let operator = bed.operator(&[]);
+    let values = bed.token("join");
+    let keys: Vec<&String> = values.as_object().unwrap().keys().collect();
+    assert_eq!(keys, ["apiServerCA", "apiServerURL", "clusterNamespace", "systemRegistrationNamespace", "token", "tokenName"]);
+    let url = || yaml(&bed.management.get("secrets", "fleet-default/join").secret("values"))["apiServerURL"].clone();
+    bed.configure(json!({"apiServerURL": bed.other_url()}));
+    until_equal(bed.other_url(), url);
+
+    drop(operator);
+    bed.configure(json!({"apiServerURL": ""}));
+    let (audit, operator) = (bed.management.audit(), bed.operator(&[]));
+    operator.settle();
+    assert_untouched(&audit);
+
+    bed.management.delete(TOKENS, "fleet-default/join");
+    until("its objects are gone", || ["secrets", "roles", "rolebindings"].iter().all(|kind| bed.management.list(kind, WORKSPACE).is_empty()));
+}
+
+#[test]
+fn a_missing_or_bad_ttl_is_handled_as_configured() {
+    let bed = bed();
+    bed.management.add("ClusterRegistrationToken", "fleet-default/eternal", json!({}));
+    bed.management.add("ClusterRegistrationToken", "fleet-default/typo", json!({"spec": {"ttl": "1d"}}));
+    let operator = bed.operator(&[]);
+    until_equal(json!({"secretName": "eternal"}), || bed.management.get(TOKENS, "fleet-default/eternal")["status"].clone());
+    until("the typo is reported", || bed.events("InvalidToken").iter().any(|event| event.contains("spec.ttl is not a duration")));
+    drop(operator);
+
+    let mut command = bed.run_command(&[]);
+    command.env("FLEET_REGISTRATION_TOKEN_TTL_REQUIRED", "true");
+    let _operator = bed.operator_from(command);
+    until("the eternal one is gone", || !bed.management.has(TOKENS, "fleet-default/eternal"));
+}
+
+#[test]
+fn a_token_never_overwrites_someone_elses_secret() {
+    let bed = bed();
+    bed.management.add("Secret", "fleet-default/taken", json!({"stringData": {"values": "mine"}}));
+    bed.management.add("ClusterRegistrationToken", "fleet-default/taken", json!({}));
+    let _operator = bed.operator(&[]);
+    until("the conflict is reported", || !bed.events("Conflict").is_empty());
+    assert_eq!(bed.management.get("secrets", "fleet-default/taken").secret("values"), "mine");
+}
