@@ -40,6 +40,7 @@ pub fn parse_all(text: &str) -> Result<Vec<Value>, SyntaxError> {
 }
 
 /// Writes a value as block YAML, with struct fields in their declared order.
+#[allow(dead_code)]
 pub fn to_string(value: &impl Serialize) -> String {
     serde_yaml::to_string(value).unwrap_or_default()
 }

@@ -79,7 +79,8 @@ pub fn wait_message(wait: &Wait) -> String {
     match wait {
         Wait::AgentApplying { .. } => "The agent is applying its new Bundle.".to_owned(),
         Wait::Delivery => {
-            "Fleet has not passed the new Bundle on to its BundleDeployment. Check that fleet-controller runs.".to_owned()
+            "Fleet has not passed the new Bundle on to its BundleDeployment. Check that fleet-controller runs."
+                .to_owned()
         }
         Wait::Paused => "A change waits, because spec.paused or a Schedule freezes this Cluster.".to_owned(),
         Wait::Kubernetes => "Waiting for Kubernetes to finish with the agent's old pods.".to_owned(),
@@ -94,8 +95,12 @@ fn health_message(health: &Health) -> &str {
     match health {
         Health::CheckingIn => "The agent checks in.",
         Health::Registering => "Waiting for the agent to register and check in.",
-        Health::APIUnreachable => "The agent does not check in, and its cluster's API does not answer. Check that cluster.",
-        Health::AgentSilent => "The agent has missed two check-ins. Read its log, and check its way to the management URL.",
+        Health::APIUnreachable => {
+            "The agent does not check in, and its cluster's API does not answer. Check that cluster."
+        }
+        Health::AgentSilent => {
+            "The agent has missed two check-ins. Read its log, and check its way to the management URL."
+        }
         Health::PodCannotStart(why) => why,
     }
 }

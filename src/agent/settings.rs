@@ -119,8 +119,6 @@ impl Settings {
         Key::new(&self.namespace, name)
     }
 
-    
-
     /// Only the ConfigMap's pull Secrets are ours to copy. A Cluster names ones that it already has.
     pub fn copied_pull_secrets(&self) -> &[String] {
         if self.is_imported && self.pull_secrets.source == Source::ConfigMap { &self.pull_secrets } else { &[] }

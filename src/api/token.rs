@@ -46,7 +46,7 @@ impl Token {
             cluster: raw.owner(Kind::Cluster).map(|owner| key.sibling(&owner.name)),
             status_secret: status.text("/secretName").into(),
             status_expires: status.time("/expires"),
- trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
+            trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
             key,
         }
     }

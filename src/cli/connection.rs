@@ -42,7 +42,8 @@ impl Arguments {
             // The parser's own message would quote the file, secrets included.
             Err(_) => Err("the kubeconfig is missing or does not parse".to_owned()),
         };
-        let unusable = |cause| format!("cannot reach the management cluster: {cause}. Check --kubeconfig and --context.");
+        let unusable =
+            |cause| format!("cannot reach the management cluster: {cause}. Check --kubeconfig and --context.");
         let config = config.map_err(unusable)?;
         let client = Client::new(config.clone()).map_err(|error| unusable(root_cause(&error)))?;
         Ok(Connection { client, config })

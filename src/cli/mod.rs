@@ -43,7 +43,7 @@ pub fn main() -> ExitCode {
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
-    
+
     let execute = async {
         match cli.command {
             Command::Run(arguments) => run::run(arguments).await,

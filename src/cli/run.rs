@@ -134,13 +134,15 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         telemetry.metrics.census.enable_cluster_series();
     }
     let listener = TcpListener::bind(arguments.listen).await;
-    let listener = listener.map_err(|error| format!("cannot listen on {}: {error}. Change --listen.", arguments.listen))?;
+    let listener =
+        listener.map_err(|error| format!("cannot listen on {}: {error}. Change --listen.", arguments.listen))?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), address = %listener.local_addr()?, "listening");
     tokio::spawn(health::serve(listener, telemetry.clone()));
 
     let client = connection.client;
     let mut leadership = Leadership::new(&client, &arguments.namespace, timings, arguments.takeover, telemetry.clone());
-    let controllers = |gate| tokio::spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
+    let controllers =
+        |gate| tokio::spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
     let operate = async {
         if arguments.observe {
             // The gate never opens.

@@ -98,7 +98,8 @@ async fn local_cluster(context: &Context, fleet: &Fleet<'_>) -> Result<(), Failu
     let bootstrap = &fleet.config.bootstrap;
     let Some(user) = local_user(context).await? else { return Ok(()) };
     ensure_namespace(context, &bootstrap.namespace, objectset::BOOTSTRAP_SET).await?;
-    let controller = fleet.controller.as_ref().filter(|_| fleet.version_or_newest().has(Feature::LocalClusterTolerations));
+    let controller =
+        fleet.controller.as_ref().filter(|_| fleet.version_or_newest().has(Feature::LocalClusterTolerations));
     let tolerations = controller.map_or(&[][..], |controller| &controller.tolerations);
     let wanted = local::objects(bootstrap, &context.options.own_endpoint, &user, tolerations);
     for object in &wanted {

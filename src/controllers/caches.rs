@@ -73,17 +73,21 @@ impl Caches {
             ..all()
         };
         let members = |kind| {
-            Cache::new(kind, in_a_set(), |raw, _| Member::from_raw(raw)).indexed(|member| vec![by::owner(&member.owner)])
+            Cache::new(kind, in_a_set(), |raw, _| Member::from_raw(raw))
+                .indexed(|member| vec![by::owner(&member.owner)])
         };
         Self {
             config: Cache::new(Kind::ConfigMap, fleets_own(), |raw, _| Some(load_config(raw))),
             controller: Cache::new(Kind::Deployment, fleets_own(), |raw, _| {
                 Some(FleetController::from_deployment_spec(&RawObject::json(&raw.spec)))
             }),
-            clusters: Cache::new(Kind::Cluster, all(), |raw, old| Some(Cluster::from_raw(raw, old))).indexed(|cluster| {
-                let client = (!cluster.client_id.is_empty()).then(|| by::client(&cluster.key.sibling(&cluster.client_id)));
-                client.into_iter().chain(cluster.kubeconfig_secret.clone()).collect()
-            }),
+            clusters: Cache::new(Kind::Cluster, all(), |raw, old| Some(Cluster::from_raw(raw, old))).indexed(
+                |cluster| {
+                    let client =
+                        (!cluster.client_id.is_empty()).then(|| by::client(&cluster.key.sibling(&cluster.client_id)));
+                    client.into_iter().chain(cluster.kubeconfig_secret.clone()).collect()
+                },
+            ),
             reports: Cache::new(Kind::FleetAgent, all(), |raw, _| Some(ReportSummary::from_raw(raw))),
             bundles: Cache::new(Kind::Bundle, in_a_set(), |raw, _| AgentBundle::from_raw(raw)),
             bundle_deployments: Cache::new(Kind::BundleDeployment, all(), |raw, _| BundleDeployment::from_raw(raw)),
@@ -143,7 +147,9 @@ impl Caches {
         let index_key = by::owner(owner);
         let mut found = Vec::new();
         for cache in &self.members {
-            found.extend(cache.find(&index_key).into_iter().map(|(key, member)| (cache.kind().id(&key), (*member).clone())));
+            found.extend(
+                cache.find(&index_key).into_iter().map(|(key, member)| (cache.kind().id(&key), (*member).clone())),
+            );
         }
         let secrets = self.secrets.find(&index_key).into_iter();
         found.extend(secrets.filter_map(|(key, secret)| Some((Kind::Secret.id(&key), *secret.member.clone()?))));

@@ -18,7 +18,11 @@ use crate::{
         version::Version,
     },
     problem::{Cause, Problem},
-    runtime::{client::{Client, WriteGate}, error::RequestError, queue::Queue},
+    runtime::{
+        client::{Client, WriteGate},
+        error::RequestError,
+        queue::Queue,
+    },
     telemetry::{
         Telemetry,
         events::{self, Severity},
@@ -145,7 +149,12 @@ impl Context {
             checked_values: Mutex::default(),
             bootstrapped: Mutex::default(),
             last_good_config: Mutex::default(),
-            options, client: client.gated(gate.clone()), gate, telemetry, proposed_secrets: Mutex::default(), })
+            options,
+            client: client.gated(gate.clone()),
+            gate,
+            telemetry,
+            proposed_secrets: Mutex::default(),
+        })
     }
 
     /// The name of both Fleet's ConfigMap and its Deployment.

@@ -43,7 +43,9 @@ async fn reconcile(context: &Arc<Context>) {
     let queues = &context.queues;
     let agents = queues.agents.run(SLOTS, |key, slot| agent::reconcile(context.clone(), key, slot));
     if context.options.is_observing {
-        return agents.await;
+        let others = [&queues.tokens, &queues.registrations, &queues.orphans, &queues.bootstrap];
+        tokio::join!(agents, join_all(others.map(|queue| queue.run(1, |_, _| async { Ok(None) }))));
+        return;
     }
     queues.bootstrap.add(&bootstrap::key());
     tokio::join!(

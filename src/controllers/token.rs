@@ -36,7 +36,10 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Reconciled {
         return Ok(None);
     }
     if token.expiry().map_or(needs_ttl && token.lifetime != Lifetime::Invalid, |end| end <= now) {
-        tracing::info!("the token has {}", if token.expiry().is_some() { "expired" } else { "no TTL, which is required" });
+        tracing::info!(
+            "the token has {}",
+            if token.expiry().is_some() { "expired" } else { "no TTL, which is required" }
+        );
         return context.send(&Write::delete_by_uid(id, &token.uid)).await.map(|_| None);
     }
 

@@ -78,8 +78,11 @@ fn settings_changed(context: &Context, has_changed: bool) {
     context.queues.bootstrap.add(&bootstrap::key());
     wake_all_clusters(context);
     context.caches.tokens.keys().iter().for_each(|key| context.queues.tokens.add(key));
-    let requests = context.caches.registrations.keys().into_iter().filter_map(|key| context.caches.registrations.get(&key));
-    requests.filter(|request| !request.is_granted).for_each(|request| context.queues.registrations.add(&request.client()));
+    let requests =
+        context.caches.registrations.keys().into_iter().filter_map(|key| context.caches.registrations.get(&key));
+    requests
+        .filter(|request| !request.is_granted)
+        .for_each(|request| context.queues.registrations.add(&request.client()));
 }
 
 fn wake_all_clusters(context: &Context) {
@@ -137,7 +140,8 @@ fn secret_changed(context: &Context, key: &Key, old: Option<&SecretMeta>, new: O
     if key.name() == bootstrap::KUBECONFIG_SECRET || key.name().starts_with(bootstrap::ACCOUNT) {
         queues.bootstrap.add(&bootstrap::key());
     }
-    let is_pull_secret = |fleet: super::context::Fleet| fleet.config.image_pull_secrets.iter().any(|name| name == key.name());
+    let is_pull_secret =
+        |fleet: super::context::Fleet| fleet.config.image_pull_secrets.iter().any(|name| name == key.name());
     if key.namespace() == context.options.system_namespace && context.fleet().is_ok_and(is_pull_secret) {
         wake_all_clusters(context);
     }

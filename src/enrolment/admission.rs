@@ -44,14 +44,19 @@ pub fn admit(application: &Application) -> Result<Admission, Problem> {
     if let Some(imported) = cluster.filter(|cluster| cluster.kubeconfig_secret.is_some()) {
         let Some(token) = tokens.iter().find(|token| token.key == imported.import_token()) else {
             let fault = format!("Cluster {} is imported, and expects no registration", imported.key);
-            return refuse(Cause::InvalidToken, &fault, "To register it again, raise its spec.redeployAgentGeneration.");
+            return refuse(
+                Cause::InvalidToken,
+                &fault,
+                "To register it again, raise its spec.redeployAgentGeneration.",
+            );
         };
         return Ok(Admission { readers: vec![token.account()], binds_to: None });
     }
 
     // An import token lies in a downstream cluster, and must not enrol any other.
-    let is_candidate =
-        |token: &&Arc<Token>| token.cluster.is_none() && (request.token.is_empty() || token.key.name() == &*request.token);
+    let is_candidate = |token: &&Arc<Token>| {
+        token.cluster.is_none() && (request.token.is_empty() || token.key.name() == &*request.token)
+    };
     let readers: Vec<Key> = tokens.iter().filter(is_candidate).map(|token| token.account()).collect();
     let binding = application.binding();
     let is_mismatch = match (&binding, &*request.token) {
@@ -63,7 +68,10 @@ pub fn admit(application: &Application) -> Result<Admission, Problem> {
     if let Some(cluster) = cluster.filter(|_| is_mismatch && !application.allows_token_change) {
         let named = if request.token.is_empty() { "no token".to_owned() } else { format!("token {}", request.token) };
         let fault = format!("it names {named}, but Cluster {} was registered otherwise", cluster.key);
-        let remedy = format!("To let it in, put the token's name in annotation {} of the Cluster, {OPT_OUT}", keys::REGISTERED_TOKEN);
+        let remedy = format!(
+            "To let it in, put the token's name in annotation {} of the Cluster, {OPT_OUT}",
+            keys::REGISTERED_TOKEN
+        );
         return refuse(Cause::RegistrationTokenMismatch, &fault, &remedy);
     }
     if readers.is_empty() {
@@ -112,13 +120,20 @@ mod tests {
 
     fn bound_to(token: Option<&str>) -> Cluster {
         let annotations = token.map(|token| json!({keys::REGISTERED_TOKEN: token}));
-        Cluster::from_raw(&raw("c", json!({"metadata": {"annotations": annotations}, "spec": {"clientID": "id"}})), None)
+        Cluster::from_raw(
+            &raw("c", json!({"metadata": {"annotations": annotations}, "spec": {"clientID": "id"}})),
+            None,
+        )
     }
 
     /// The names of the tokens that may collect, or the cause of the refusal.
     fn readers(named: &str, cluster: Option<&Cluster>, granted: &[&str], is_in_use: bool) -> Result<String, Cause> {
         let owner = json!([{"apiVersion": "v1", "kind": "Cluster", "name": "c", "uid": "u"}]);
-        let tokens = [("one", json!({})), ("two", json!({})), ("import-token-c", json!({"metadata": {"ownerReferences": owner}}))];
+        let tokens = [
+            ("one", json!({})),
+            ("two", json!({})),
+            ("import-token-c", json!({"metadata": {"ownerReferences": owner}})),
+        ];
         let admission = admit(&Application {
             request: &request(named),
             cluster,

@@ -31,7 +31,8 @@ pub fn objects(bootstrap: &Bootstrap, endpoint: &Endpoint, user: &Value, tolerat
         "clusters": [{"name": "cluster", "cluster": without_nulls(json!({"server": endpoint.url, "certificate-authority-data": ca}))}],
         "users": [{"name": "user", "user": user}],
     }));
-    let data = json::secret_data([("value", &*kubeconfig), ("apiServerURL", &endpoint.url), ("apiServerCA", &endpoint.ca)]);
+    let data =
+        json::secret_data([("value", &*kubeconfig), ("apiServerURL", &endpoint.url), ("apiServerCA", &endpoint.ca)]);
 
     let mut labels = json!({"name": names::LOCAL_CLUSTER});
     json::merge(&mut labels, &json!(bootstrap.cluster_labels));
@@ -62,9 +63,15 @@ pub fn objects(bootstrap: &Bootstrap, endpoint: &Endpoint, user: &Value, tolerat
 /// A kubeconfig's `user` with its files inline, since a downstream kubeconfig may name none.
 pub fn inline_user(user: &Value, read: impl Fn(&str) -> Option<Vec<u8>>) -> Value {
     let mut user = without_nulls(user.clone());
-    for (file, field) in [("tokenFile", "token"), ("client-certificate", "client-certificate-data"), ("client-key", "client-key-data")] {
+    for (file, field) in
+        [("tokenFile", "token"), ("client-certificate", "client-certificate-data"), ("client-key", "client-key-data")]
+    {
         if let Some(bytes) = user[file].as_str().and_then(&read) {
-            let text = if field == "token" { String::from_utf8_lossy(&bytes).trim().to_owned() } else { BASE64_STANDARD.encode(bytes) };
+            let text = if field == "token" {
+                String::from_utf8_lossy(&bytes).trim().to_owned()
+            } else {
+                BASE64_STANDARD.encode(bytes)
+            };
             json::merge(&mut user, &json!({file: null, field: text}));
         }
     }

@@ -28,7 +28,8 @@ fn role_for_one(key: &Key, mut rule: Value, name: &str) -> Value {
 
 fn binding(key: &Key, role_kind: Kind, role: &str, accounts: &[Key]) -> Value {
     let kind = if key.namespace().is_empty() { Kind::ClusterRoleBinding } else { Kind::RoleBinding };
-    let subject = |account: &Key| json!({"kind": "ServiceAccount", "name": account.name(), "namespace": account.namespace()});
+    let subject =
+        |account: &Key| json!({"kind": "ServiceAccount", "name": account.name(), "namespace": account.namespace()});
     let role = json!({"apiGroup": role_kind.group(), "kind": role_kind.name(), "name": role});
     kind.object(key, json!({"roleRef": role, "subjects": accounts.iter().map(subject).collect::<Value>()}))
 }
@@ -43,8 +44,10 @@ fn of_request(object: Value, request: &Registration) -> Value {
 
 /// The ClusterRoles to which every agent is bound.
 pub fn shared_roles(version: Version, copies_resources: bool) -> [Value; 2] {
-    let status_verbs: &[&str] = if version.has(Feature::AgentPatchesStatus) { &["update", "patch"] } else { &["update"] };
-    let readable: &[&str] = if version.has(Feature::AgentReadsConfigMaps) { &["secrets", "configmaps"] } else { &["secrets"] };
+    let status_verbs: &[&str] =
+        if version.has(Feature::AgentPatchesStatus) { &["update", "patch"] } else { &["update"] };
+    let readable: &[&str] =
+        if version.has(Feature::AgentReadsConfigMaps) { &["secrets", "configmaps"] } else { &["secrets"] };
     let mut rules = vec![
         rule(FLEET_GROUP, &["bundledeployments"], &["get", "list", "watch"]),
         rule(FLEET_GROUP, &["bundledeployments/status"], status_verbs),
@@ -71,7 +74,8 @@ pub fn account_secret(account: &Key, account_uid: &str) -> Value {
 
 pub fn import_token(cluster: &Cluster) -> Value {
     let metadata = json!({"ownerReferences": [objectset::owner_reference(&cluster.as_owner())]});
-    Kind::ClusterRegistrationToken.object(&cluster.import_token(), json!({"metadata": metadata, "spec": {"ttl": "12h0m0s"}}))
+    Kind::ClusterRegistrationToken
+        .object(&cluster.import_token(), json!({"metadata": metadata, "spec": {"ttl": "12h0m0s"}}))
 }
 
 /// A token's account, which may do nothing but ask to register.
@@ -119,7 +123,8 @@ pub fn self_registered_cluster(request: &Registration, config: &Config) -> Value
     labels.retain(|label, _| !config.ignore_registration_labels && !is_reserved(label));
     labels.insert(keys::CLUSTER.to_owned(), name.clone());
     let metadata = json!({"labels": labels, "annotations": {keys::REGISTERED_TOKEN: request.token}});
-    Kind::Cluster.object(&request.key.sibling(&name), json!({"metadata": metadata, "spec": {"clientID": request.client_id}}))
+    Kind::Cluster
+        .object(&request.key.sibling(&name), json!({"metadata": metadata, "spec": {"clientID": request.client_id}}))
 }
 
 /// A registration's account, and what an agent may do with it.

@@ -255,6 +255,7 @@ pub trait AnyCache: Send + Sync {
     fn note(&self, object: &RawObject);
 
     /// Takes in an object whatever its revision, such as one that a user proposes.
+    #[allow(dead_code)]
     fn assume(&self, object: &RawObject);
 }
 

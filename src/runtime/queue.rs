@@ -43,16 +43,26 @@ pub struct Queue {
     /// Keys that are due and have not started.
     waiting: Mutex<HashSet<Key>>,
     metrics: QueueMetrics,
- hides_names: bool,
+    hides_names: bool,
 }
 
 impl Queue {
     pub fn new(name: &'static str, metrics: QueueMetrics) -> Self {
         let (sender, receiver) = unbounded();
-        Self { name, sender, receiver: Mutex::new(Some(receiver)), waiting: Mutex::default(), metrics, hides_names: false } }
+        Self {
+            name,
+            sender,
+            receiver: Mutex::new(Some(receiver)),
+            waiting: Mutex::default(),
+            metrics,
+            hides_names: false,
+        }
+    }
 
     /// For keys whose names must not be logged.
-    pub fn hiding_names(self) -> Self { Self { hides_names: true, ..self } }
+    pub fn hiding_names(self) -> Self {
+        Self { hides_names: true, ..self }
+    }
 
     fn label(&self, key: &Key) -> Key {
         if self.hides_names { key.sibling(&Digest::of(key.name()).to_string()) } else { key.clone() }
@@ -148,6 +158,7 @@ pub struct Slot {
 
 impl Slot {
     /// For work outside a queue.
+    #[allow(dead_code)]
     pub fn unlimited() -> Self {
         Self { permit: None, slots: Arc::new(Semaphore::new(1)) }
     }

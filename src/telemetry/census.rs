@@ -57,14 +57,14 @@ impl Census {
     }
 
     /// Returns the state that the agent was in before.
- pub fn record(&self, cluster: &Key, mut facts: AgentFacts) -> Option<&'static str> {
+    pub fn record(&self, cluster: &Key, mut facts: AgentFacts) -> Option<&'static str> {
         let mut fleet = self.0.lock();
         let list = std::mem::take(&mut facts.sources);
         let sources = fleet.source_lists.get(list.as_slice()).cloned().unwrap_or_else(|| list.into());
         fleet.source_lists.insert(sources.clone());
         let (state, restarts) = fleet.agents.remove(cluster).map(|old| (old.facts.state, old.restarts)).unzip();
-fleet.agents.insert(cluster.clone(), Entry { facts, sources, restarts: restarts.unwrap_or_default() });
-state
+        fleet.agents.insert(cluster.clone(), Entry { facts, sources, restarts: restarts.unwrap_or_default() });
+        state
     }
 
     pub fn count_restart(&self, cluster: &Key) {

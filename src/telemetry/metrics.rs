@@ -23,7 +23,7 @@ pub struct Metrics {
     registrations: Family<Labels<1>, Counter>,
     queue_depth: Family<Labels<1>, Gauge>,
     running: Family<Labels<1>, Gauge>,
-reconcile_duration: Family<Labels<1>, Histogram>,
+    reconcile_duration: Family<Labels<1>, Histogram>,
     pub downstream_duration: Histogram,
     pub leader: Gauge,
     pub observing: Gauge,
@@ -44,7 +44,8 @@ impl Default for Metrics {
             avoided: Family::default(),
             errors: Family::default(),
             registrations: Family::default(),
-            queue_depth: Family::default(), running: Family::default(),
+            queue_depth: Family::default(),
+            running: Family::default(),
             reconcile_duration: Family::new_with_constructor(latency),
             downstream_duration: latency(),
             leader: Gauge::default(),
@@ -63,7 +64,7 @@ impl Default for Metrics {
         r.register("registrations", "Registration requests handled", metrics.registrations.clone());
         r.register("queue_depth", "Objects waiting to be reconciled", metrics.queue_depth.clone());
         r.register("running_reconciles", "Reconciles in progress", metrics.running.clone());
-r.register("reconcile_duration_seconds", "Time per reconcile", metrics.reconcile_duration.clone());
+        r.register("reconcile_duration_seconds", "Time per reconcile", metrics.reconcile_duration.clone());
         r.register(
             "downstream_request_duration_seconds",
             "Time per request to a cluster",
@@ -109,7 +110,11 @@ impl Metrics {
         let labels = [("controller", controller)];
         let depth = self.queue_depth.get_or_create(&labels).clone();
         let running = self.running.get_or_create(&labels).clone();
-depth.set(0); running.set(0); QueueMetrics { depth, running,
+        depth.set(0);
+        running.set(0);
+        QueueMetrics {
+            depth,
+            running,
             duration: self.reconcile_duration.get_or_create(&labels).clone(),
             errors: self.errors.clone(),
         }
@@ -118,7 +123,7 @@ depth.set(0); running.set(0); QueueMetrics { depth, running,
 
 pub struct QueueMetrics {
     pub depth: Gauge,
- pub running: Gauge,
+    pub running: Gauge,
     pub duration: Histogram,
     errors: Family<Labels<1>, Counter>,
 }

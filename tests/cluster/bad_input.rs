@@ -23,8 +23,16 @@ fn a_bad_kubeconfig_secret_is_explained_and_leaves_the_agent_alone() {
         (with("/users/0/user", json!({"tokenFile": "/etc/hostname"})), "InvalidKubeconfig", "tokenFile"),
         (with("/users/0/user", json!({"auth-provider": {"name": "gcp"}})), "InvalidKubeconfig", "auth-provider"),
         (with("/users/0/user/token", json!("hunter2")), "Unauthorized", "Renew the credentials"),
-        (with("/clusters/0/cluster/server", json!(format!("https://127.0.0.1:{}", free_port()))), "Unreachable", "refused"),
-        (with("/clusters/0/cluster/certificate-authority-data", json!(base64(unrelated_ca()))), "Unreachable", "certificate"),
+        (
+            with("/clusters/0/cluster/server", json!(format!("https://127.0.0.1:{}", free_port()))),
+            "Unreachable",
+            "refused",
+        ),
+        (
+            with("/clusters/0/cluster/certificate-authority-data", json!(base64(unrelated_ca()))),
+            "Unreachable",
+            "certificate",
+        ),
         (web_page.kubeconfig(), "Unreachable", "not from a Kubernetes API server"),
     ] {
         bed.kubeconfig_secret("edge", json!({"value": value}));
@@ -47,7 +55,8 @@ fn an_allow_listed_credential_plugin_is_run() {
     let reply = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": bed.downstream.user("operator").token}});
     std::fs::write(&plugin, reply.to_string()).unwrap();
     let mut kubeconfig = bed.downstream.kubeconfig();
-    kubeconfig["users"][0]["user"] = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/cat", "args": [plugin]}});
+    kubeconfig["users"][0]["user"] =
+        json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/cat", "args": [plugin]}});
     bed.kubeconfig_secret("edge", json!({"value": kubeconfig.to_string()}));
     bed.add_cluster("edge", json!({}));
     let _running = running(&bed, &[], &["--allow-exec=/bin/cat"]);
@@ -68,7 +77,10 @@ fn a_broken_config_changes_no_agent_even_across_a_restart() {
     ];
     for (breakage, cause) in breakages {
         breakage();
-        assert_contains(&bed.wait_for("edge", "InvalidConfig"), &["ConfigMap cattle-fleet-system/fleet-controller", cause]);
+        assert_contains(
+            &bed.wait_for("edge", "InvalidConfig"),
+            &["ConfigMap cattle-fleet-system/fleet-controller", cause],
+        );
         drop(operator);
         operator = bed.operator(&[]);
         operator.settle();
@@ -83,7 +95,9 @@ fn a_broken_config_changes_no_agent_even_across_a_restart() {
 fn the_config_is_accepted_as_people_write_it() {
     let bed = bed();
     let (url, ca) = (&bed.management.server, base64(&bed.management.ca));
-    let by_hand = format!("# ours\r\nAGENTIMAGE: {IMAGE}\r\napiserverurl: {url} # here\r\napiServerCA: {ca}\r\nagentTLSMode: strict\r\nagentWorkers:\r\n  drift: 7\r\nunknown: [1]\r\n");
+    let by_hand = format!(
+        "# ours\r\nAGENTIMAGE: {IMAGE}\r\napiserverurl: {url} # here\r\napiServerCA: {ca}\r\nagentTLSMode: strict\r\nagentWorkers:\r\n  drift: 7\r\nunknown: [1]\r\n"
+    );
     bed.write_config(&by_hand);
     let (operator, _agents) = running(&bed, &["edge"], &[]);
     assert_eq!(bed.setting("edge", "driftWorkers").0, "7");
@@ -99,7 +113,10 @@ fn a_cluster_that_does_not_decode_hurts_only_itself() {
     bed.import("amount", json!({"agentResources": {"limits": {"cpu": "lots"}}}));
     bed.management.add("Cluster", "fleet-default/scalar", json!({"spec": 5}));
     let _running = running(&bed, &["edge"], &[]);
-    assert_contains(&bed.wait_for("typo", "InvalidCluster"), &["Cluster fleet-default/typo", "spec.agentTolerations", "Correct"]);
+    assert_contains(
+        &bed.wait_for("typo", "InvalidCluster"),
+        &["Cluster fleet-default/typo", "spec.agentTolerations", "Correct"],
+    );
     assert_contains(&bed.wait_for("amount", "InvalidCluster"), &["spec.agentResources.limits"]);
     bed.edit("typo", json!({"agentTolerations": null}));
     bed.wait_for("typo", "Ready");

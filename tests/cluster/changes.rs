@@ -22,7 +22,8 @@ fn respellings_reorderings_and_a_rotated_kubeconfig_touch_nothing() {
         bed.edit("edge", json!({"agentTolerations": tolerations}));
     }
     bed.edit("edge", json!({"agentResources": resources("1024Mi", "0.5")}));
-    operator.shrugs_off(1, || bed.configure(json!({"agentCheckinInterval": "900s", "garbageCollectionInterval": "60m"})));
+    operator
+        .shrugs_off(1, || bed.configure(json!({"agentCheckinInterval": "900s", "garbageCollectionInterval": "60m"})));
     let rotated = bed.downstream.user("rotated").kubeconfig().to_string();
     operator.shrugs_off(1, || bed.kubeconfig_secret("edge", json!({"value": rotated})));
     wait_for_repair_rounds(&bed, "edge");
@@ -63,7 +64,8 @@ fn pod_settings_are_set_and_removed_in_place_whoever_wrote_them_first() {
     bed.wait_for("edge", "Registering");
     let original = bed.deployment("edge");
     let terms = json!([{"matchExpressions": [{"key": "zone", "operator": "Exists"}]}]);
-    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
+    let affinity =
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
     let variable = json!({"name": "HTTP_PROXY", "value": "http://127.0.0.1:3128"});
     for (field, value, place, expected) in [
         ("agentTolerations", json!([toleration("a")]), "/tolerations/2", toleration("a")),
@@ -78,7 +80,11 @@ fn pod_settings_are_set_and_removed_in_place_whoever_wrote_them_first() {
             if is_first_written_by_another {
                 let managers = json!([{"manager": "helm", "operation": "Update", "apiVersion": "apps/v1", "fieldsType": "FieldsV1",
                     "fieldsV1": bed.deployment("edge").items("/metadata/managedFields").iter().find(|m| m["manager"] == "fleet-agent-operator").unwrap()["fieldsV1"]}]);
-                bed.downstream.patch("deployments", "edge/fleet-agent", json!({"metadata": {"managedFields": managers}}));
+                bed.downstream.patch(
+                    "deployments",
+                    "edge/fleet-agent",
+                    json!({"metadata": {"managedFields": managers}}),
+                );
             }
             bed.edit("edge", json!({field: null}));
             let live = bed.deployment("edge");
@@ -129,7 +135,8 @@ fn a_rejected_deployment_leaves_the_agent_and_its_bundle_as_they_were() {
 fn a_namespace_move_ends_with_one_agent_even_if_the_operator_dies_halfway() {
     let bed = bed();
     let (operator, agents) = running(&bed, &["first"], &[]);
-    let agents_in = || bed.downstream.list("deployments", "").iter().map(|d| d.namespace().to_owned()).collect::<Vec<_>>();
+    let agents_in =
+        || bed.downstream.list("deployments", "").iter().map(|d| d.namespace().to_owned()).collect::<Vec<_>>();
     // Without the controller manager the old pod stays, so the move stops halfway.
     bed.downstream.stop_controllers();
     bed.edit("first", json!({"agentNamespace": "second"}));
@@ -176,7 +183,10 @@ fn a_priority_class_and_a_budget_come_change_and_go() {
 
     let downstream = bed.downstream.audit();
     set(json!({"podDisruptionBudget": {"maxUnavailable": "1"}}));
-    assert_contains(&bed.wait_for("edge", "InvalidCluster"), &["Cluster fleet-default/edge", "both minAvailable and maxUnavailable"]);
+    assert_contains(
+        &bed.wait_for("edge", "InvalidCluster"),
+        &["Cluster fleet-default/edge", "both minAvailable and maxUnavailable"],
+    );
     assert_untouched(&downstream);
 
     set(Value::Null);
@@ -189,7 +199,9 @@ fn a_priority_class_and_a_budget_come_change_and_go() {
 #[test]
 fn one_clusters_proxy_and_registry_reach_no_other() {
     let bed = bed();
-    bed.configure(json!({"agentImage": format!("default.example/{IMAGE}"), "systemDefaultRegistry": "default.example"}));
+    bed.configure(
+        json!({"agentImage": format!("default.example/{IMAGE}"), "systemDefaultRegistry": "default.example"}),
+    );
     let proxy = json!([{"name": "HTTPS_PROXY", "value": "http://user:hunter2@127.0.0.1:3128"}]);
     bed.import("a", json!({"agentEnvVars": proxy, "privateRepoURL": "private.example"}));
     let (operator, _agents) = running(&bed, &["b"], &[]);
@@ -217,13 +229,16 @@ fn each_kind_of_change_does_no_more_than_it_must() {
         history.push(change);
         bed.wait_for_history("edge", &history);
         operator.settle();
-        let seen: Vec<String> = downstream.changes().iter().map(|write| write.rsplit_once(' ').unwrap().0.to_owned()).collect();
+        let seen: Vec<String> =
+            downstream.changes().iter().map(|write| write.rsplit_once(' ').unwrap().0.to_owned()).collect();
         assert_eq!(seen, writes, "{change}");
     };
 
     expect("Update imagePullSecrets", &["patch secrets"], &|| drop(bed.management.apply(pull_secret("new"))));
     let label = json!({"metadata": {"labels": {"tier": "edge"}}});
-    expect("Update labels", &["patch configmaps"], &|| drop(bed.management.patch("clusters", "fleet-default/edge", label.clone())));
+    expect("Update labels", &["patch configmaps"], &|| {
+        drop(bed.management.patch("clusters", "fleet-default/edge", label.clone()))
+    });
     assert_eq!(agents.starts("edge"), 1);
     expect("Restart garbageCollectionInterval", &["patch configmaps", "delete pods"], &|| {
         bed.configure(json!({"garbageCollectionInterval": "5m"}));
@@ -234,7 +249,10 @@ fn each_kind_of_change_does_no_more_than_it_must() {
     assert_eq!(credential(&bed, "edge").api.token, token);
     assert_eq!(bed.events("Rollout"), [format!("image: {IMAGE} -> {NEXT_IMAGE} (from ConfigMap)")]);
 
-    for (change, spec) in [("Reregister redeployAgentGeneration", json!({"redeployAgentGeneration": 1})), ("Reregister clientID", json!({"clientID": "new"}))] {
+    for (change, spec) in [
+        ("Reregister redeployAgentGeneration", json!({"redeployAgentGeneration": 1})),
+        ("Reregister clientID", json!({"clientID": "new"})),
+    ] {
         let old = credential(&bed, "edge");
         bed.edit("edge", spec);
         history.push(change);

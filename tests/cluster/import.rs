@@ -10,7 +10,6 @@ fn an_imported_cluster_gets_an_agent_that_registers() {
     bed.import("edge", json!({}));
     bed.wait_for_history("edge", &[]);
     operator.settle();
-    
 
     let cluster = bed.cluster("edge");
     assert_eq!(cluster.text("/spec/clientID").len(), 54);
@@ -22,10 +21,21 @@ fn an_imported_cluster_gets_an_agent_that_registers() {
     let namespace = bed.management.get("namespaces", cluster.text("/status/namespace"));
     assert_eq!(namespace.at("/metadata/annotations")["fleet.cattle.io/cluster"], "edge");
     assert_eq!(bed.downstream.get("serviceaccounts", "edge/default")["automountServiceAccountToken"], false);
-assert_eq!(downstream.changes().into_iter().filter(|change| !change.ends_with("serviceaccounts default")).collect::<Vec<_>>(),
+    assert_eq!(
+        downstream
+            .changes()
+            .into_iter()
+            .filter(|change| !change.ends_with("serviceaccounts default"))
+            .collect::<Vec<_>>(),
         [
             "create namespaces edge",
-            "create configmaps fleet-agent", "create clusterroles edge-fleet-agent-role", "create clusterrolebindings edge-fleet-agent-role-binding", "create serviceaccounts fleet-agent", "create networkpolicies default-allow-all", "create secrets fleet-agent-bootstrap", "create deployments fleet-agent",
+            "create configmaps fleet-agent",
+            "create clusterroles edge-fleet-agent-role",
+            "create clusterrolebindings edge-fleet-agent-role-binding",
+            "create serviceaccounts fleet-agent",
+            "create networkpolicies default-allow-all",
+            "create secrets fleet-agent-bootstrap",
+            "create deployments fleet-agent",
         ]
     );
     assert_eq!(bed.bundled_workload("edge").text("/spec/template/spec/containers/0/image"), IMAGE);
@@ -86,7 +96,8 @@ fn the_scheduler_never_puts_an_agent_on_windows() {
     let (_operator, _scheduler) = (bed.operator(&[]), bed.downstream.start_scheduler());
     ["windows-1", "windows-2"].iter().for_each(|name| add_node(&bed, name, "windows"));
     let windows = json!({"matchExpressions": [{"key": "kubernetes.io/os", "operator": "In", "values": ["windows"]}]});
-    let preference = json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": windows}]});
+    let preference =
+        json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": windows}]});
     let clusters = [
         ("plain", json!({})),
         ("drawn", json!({"agentAffinity": {"nodeAffinity": preference}})),
@@ -94,7 +105,9 @@ fn the_scheduler_never_puts_an_agent_on_windows() {
     ];
     clusters.iter().for_each(|(name, spec)| drop(bed.import(name, spec.clone())));
     for (name, _) in &clusters {
-        let pod = until("the pod is considered", || bed.pods(name).pop().filter(|pod| !pod.condition("PodScheduled").is_null()));
+        let pod = until("the pod is considered", || {
+            bed.pods(name).pop().filter(|pod| !pod.condition("PodScheduled").is_null())
+        });
         assert_eq!((pod.text("/spec/nodeName"), pod.text("/status/phase")), ("", "Pending"));
     }
     add_node(&bed, "linux-1", "linux");
@@ -108,14 +121,21 @@ fn the_agents_config_has_a_label_map_before_its_workload_exists() {
     let bed = bed();
     bed.import("bare", json!({}));
     bed.import("reserved", json!({}));
-    bed.management.patch("clusters", "fleet-default/reserved", json!({"metadata": {"labels": {"provider.cattle.io/x": "y"}}}));
+    bed.management.patch(
+        "clusters",
+        "fleet-default/reserved",
+        json!({"metadata": {"labels": {"provider.cattle.io/x": "y"}}}),
+    );
     let (audit, _operator) = (bed.downstream.audit(), bed.operator(&[]));
     for name in ["bare", "reserved"] {
         bed.wait_for(name, "Registering");
         let config = bed.downstream.get("configmaps", &format!("{name}/fleet-agent"));
         assert_eq!(yaml(config.text("/data/config"))["labels"], json!({}));
         let order: Vec<String> = audit.writes_to(name).into_iter().map(|write| write.resource).collect();
-        assert!(order.iter().position(|r| r == "configmaps").unwrap() < order.iter().position(|r| r == "deployments").unwrap());
+        assert!(
+            order.iter().position(|r| r == "configmaps").unwrap()
+                < order.iter().position(|r| r == "deployments").unwrap()
+        );
     }
 }
 
@@ -143,8 +163,10 @@ fn a_server_under_a_path_and_a_client_certificate_both_work() {
     let bed = bed();
     let rancher = Proxy::start(&bed.downstream.user("operator"), "/k8s/clusters/c-m-x7");
     bed.kubeconfig_secret("proxied", json!({"value": rancher.kubeconfig(), "token": "unused"}));
-    let (mut kubeconfig, (certificate, key)) = (bed.downstream.kubeconfig(), bed.downstream.certificate_for("operator"));
-    kubeconfig["users"][0]["user"] = json!({"client-certificate-data": base64(certificate), "client-key-data": base64(key)});
+    let (mut kubeconfig, (certificate, key)) =
+        (bed.downstream.kubeconfig(), bed.downstream.certificate_for("operator"));
+    kubeconfig["users"][0]["user"] =
+        json!({"client-certificate-data": base64(certificate), "client-key-data": base64(key)});
     kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = "localhost".into();
     bed.kubeconfig_secret("with.dot", json!({"value": kubeconfig.to_string()}));
     bed.add_cluster("proxied", json!({}));
@@ -162,7 +184,11 @@ fn kubectl_shows_the_fleet_at_a_glance() {
     bed.edit("edge", json!({"hostNetwork": true}));
     bed.wait_for("edge", "Ready");
     let mut kubectl = tool("kubectl");
-    kubectl.arg("--kubeconfig").arg(bed.management.kubeconfig_file(&bed.management)).arg("--cache-dir").arg(scratch_dir("cache"));
+    kubectl
+        .arg("--kubeconfig")
+        .arg(bed.management.kubeconfig_file(&bed.management))
+        .arg("--cache-dir")
+        .arg(scratch_dir("cache"));
     let table = String::from_utf8(kubectl.args(["get", "fleetagents", "-A"]).output().unwrap().stdout).unwrap();
     let rows: Vec<Vec<&str>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(rows[0], ["NAMESPACE", "NAME", "READY", "STATE", "VERSION", "CHANGE", "BECAUSE", "CHANGED"]);

@@ -2,7 +2,8 @@
 
 use crate::support::*;
 
-const KINDS: [&str; 7] = ["serviceaccounts", "secrets", "roles", "rolebindings", "clusterrolebindings", "bundles", "clusterregistrations"];
+const KINDS: [&str; 7] =
+    ["serviceaccounts", "secrets", "roles", "rolebindings", "clusterrolebindings", "bundles", "clusterregistrations"];
 
 fn request(values: &Value, client_id: &str) -> Enrolment {
     Enrolment::request(values, client_id, &json!({})).unwrap()
@@ -36,7 +37,8 @@ fn an_agent_registers_itself_without_its_reserved_labels() {
     bed.wait_for(&credential.cluster, "Ready");
 
     let cluster = bed.cluster(&credential.cluster);
-    let kept = json!({"tier": "edge", "fleet.cattle.io/cluster": cluster.name(), "fleet.cattle.io/created-by-agent-pod": "p"});
+    let kept =
+        json!({"tier": "edge", "fleet.cattle.io/cluster": cluster.name(), "fleet.cattle.io/created-by-agent-pod": "p"});
     assert_eq!(cluster["metadata"]["labels"], kept);
     assert_eq!(cluster.at("/metadata/annotations")["fleet.cattle.io/registered-token"], "join");
     assert_eq!(live(&bed, &enrolment)["status"], json!({"clusterName": cluster.name(), "granted": true}));
@@ -96,11 +98,13 @@ fn deleted_clusters_leave_nothing_behind_even_while_the_operator_is_down() {
     let imported: Vec<String> = (0..20).map(|number| format!("imported{number}")).collect();
     imported.iter().for_each(|name| drop(bed.import(name, json!({}))));
     let enrolments: Vec<Enrolment> = (0..80).map(|number| request(&values, &format!("client{number}"))).collect();
-    let credentials: Vec<Credential> = enrolments.iter().map(Enrolment::wait).chain(imported.iter().map(|name| credential(&bed, name))).collect();
+    let credentials: Vec<Credential> =
+        enrolments.iter().map(Enrolment::wait).chain(imported.iter().map(|name| credential(&bed, name))).collect();
     until("all work", || credentials.iter().all(Credential::works));
     drop(agents);
 
-    let delete_half = |first| credentials.iter().skip(first).step_by(2).for_each(|c| bed.management.delete("clusters", &c.cluster));
+    let delete_half =
+        |first| credentials.iter().skip(first).step_by(2).for_each(|c| bed.management.delete("clusters", &c.cluster));
     delete_half(0);
     until("their credentials are refused", || !credentials.iter().step_by(2).any(Credential::works));
     drop(operator);
@@ -161,8 +165,17 @@ fn an_older_agent_that_names_no_token_can_register_once() {
     let values = bed.token("join");
     assert!(values["tokenName"].is_null());
     let credential = register(&values, "old");
-    assert_eq!(bed.management.with_token(values.text("/token")).try_get("secrets", &format!("{REGISTRATION}/other")).unwrap_err().status, 403);
-    until("its use is noticed", || credential.check_in(SYSTEM) && bed.report(&credential.cluster).condition("Ready")["status"] == "True");
+    assert_eq!(
+        bed.management
+            .with_token(values.text("/token"))
+            .try_get("secrets", &format!("{REGISTRATION}/other"))
+            .unwrap_err()
+            .status,
+        403
+    );
+    until("its use is noticed", || {
+        credential.check_in(SYSTEM) && bed.report(&credential.cluster).condition("Ready")["status"] == "True"
+    });
     assert_contains(&trouble(&bed, &request(&values, "old")), &["names no token"]);
 }
 
@@ -176,7 +189,9 @@ fn without_the_controller_manager_requests_wait_visibly_and_get_no_empty_token()
     bed.import("edge", json!({}));
     assert_contains(&trouble(&bed, &enrolment), &["has not filled in the token", "kube-controller-manager"]);
     assert_contains(&bed.wait_for("edge", "WaitingForToken"), &["kube-controller-manager"]);
-    assert!(live(&bed, &enrolment).at("/status/granted").is_null() && !bed.management.has("secrets", enrolment.secret()));
+    assert!(
+        live(&bed, &enrolment).at("/status/granted").is_null() && !bed.management.has("secrets", enrolment.secret())
+    );
     assert!(bed.deployment("edge").is_null());
 
     bed.management.start_controllers();
@@ -197,7 +212,8 @@ fn a_granted_registrations_rbac_is_repaired() {
     bed.management.delete("rolebindings", &binding);
     bed.management.patch("roles", &enrolment.request.key(), json!({"rules": []}));
     until("both are back", || {
-        bed.management.has("rolebindings", &binding) && bed.management.get("roles", &original.key())["rules"] == original["rules"]
+        bed.management.has("rolebindings", &binding)
+            && bed.management.get("roles", &original.key())["rules"] == original["rules"]
     });
 }
 
@@ -209,7 +225,9 @@ fn an_agent_cannot_point_its_cluster_at_a_foreign_namespace() {
     let credential = register(&values, "greedy");
     drop(operator);
     let status = format!("{}/status", credential.cluster);
-    until("it may write its status", || credential.api.try_patch("clusters", &status, json!({"status": {"namespace": SYSTEM}})).is_ok());
+    until("it may write its status", || {
+        credential.api.try_patch("clusters", &status, json!({"status": {"namespace": SYSTEM}})).is_ok()
+    });
     let second = request(&values, "greedy");
     let _operator = bed.operator(&[]);
     assert_eq!(second.wait().cluster_namespace, credential.cluster_namespace);

@@ -56,23 +56,19 @@ pub fn wait_for_repair_rounds(bed: &Bed, namespace: &str) {
 pub fn restrict_deployments(bed: &Bed, namespace: &str, rule: &str, refused_patch: Value) {
     let rules = json!([{"apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"], "operations": ["CREATE", "UPDATE"]}]);
     let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
-    bed.downstream.add("ValidatingAdmissionPolicy", namespace, json!({"spec": {
-        "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
-        "validations": [{"expression": rule, "message": "not on this cluster"}],
-    }}));
-    bed.downstream.add("ValidatingAdmissionPolicyBinding", namespace, json!({"spec": {"policyName": namespace, "validationActions": ["Deny"]}}));
+    bed.downstream.add(
+        "ValidatingAdmissionPolicy",
+        namespace,
+        json!({"spec": {
+            "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
+            "validations": [{"expression": rule, "message": "not on this cluster"}],
+        }}),
+    );
+    bed.downstream.add(
+        "ValidatingAdmissionPolicyBinding",
+        namespace,
+        json!({"spec": {"policyName": namespace, "validationActions": ["Deny"]}}),
+    );
     let probe = format!("{namespace}/fleet-agent?dryRun=All");
     until("the policy is in force", || bed.downstream.try_patch("deployments", &probe, refused_patch.clone()).is_err());
-}
-
-/// Fleet's own Deployment, with one container. Nothing runs it.
-pub fn fleet_controller(bed: &Bed, version: &str, container: Value, tolerations: Value) {
-    let mut ours = json!({"name": "fleet-agentmanagement", "image": format!("rancher/fleet:{version}")});
-    merge(&mut ours, container);
-    let labels = json!({"app": "fleet-controller"});
-    bed.management.apply(json!({"kind": "Deployment", "metadata": {"namespace": SYSTEM, "name": "fleet-controller"}, "spec": {
-        "replicas": 0,
-        "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": {"containers": [ours], "tolerations": tolerations}},
-    }}));
 }

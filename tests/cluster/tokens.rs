@@ -12,12 +12,18 @@ const TOKENS: &str = "clusterregistrationtokens";
 fn a_thousand_tokens_cost_no_writes_while_idle_and_expire_on_time() {
     let bed = bed();
     for number in 0..1000 {
-        bed.management.add("ClusterRegistrationToken", &format!("{WORKSPACE}/token{number}"), json!({"spec": {"ttl": "1h"}}));
+        bed.management.add(
+            "ClusterRegistrationToken",
+            &format!("{WORKSPACE}/token{number}"),
+            json!({"spec": {"ttl": "1h"}}),
+        );
     }
     let operator = bed.operator(&[]);
     let tokens = within(Duration::from_secs(400), "all are ready", || {
         let is_idle = operator.metric("queue_depth") == 0.0;
-        is_idle.then(|| bed.management.list(TOKENS, "")).filter(|all| all.iter().all(|token| token["status"]["secretName"].is_string()))
+        is_idle
+            .then(|| bed.management.list(TOKENS, ""))
+            .filter(|all| all.iter().all(|token| token["status"]["secretName"].is_string()))
     });
     operator.settle();
     drop(operator);
@@ -33,7 +39,11 @@ fn a_thousand_tokens_cost_no_writes_while_idle_and_expire_on_time() {
     let expiry = |index: usize| first + index as i64 / 50;
     for (index, token) in tokens.iter().enumerate() {
         let created: Timestamp = token.text("/metadata/creationTimestamp").parse().unwrap();
-        bed.management.patch(TOKENS, &token.key(), json!({"spec": {"ttl": format!("{}s", expiry(index) - created.as_second())}}));
+        bed.management.patch(
+            TOKENS,
+            &token.key(),
+            json!({"spec": {"ttl": format!("{}s", expiry(index) - created.as_second())}}),
+        );
     }
     let _operator = bed.operator(&[]);
     within(Duration::from_secs(200), "all have expired", || bed.management.list(TOKENS, "?limit=1").is_empty());
@@ -51,7 +61,10 @@ fn values_follow_the_config_but_hold_a_blank_url() {
     let operator = bed.operator(&[]);
     let values = bed.token("join");
     let keys: Vec<&String> = values.as_object().unwrap().keys().collect();
-    assert_eq!(keys, ["apiServerCA", "apiServerURL", "clusterNamespace", "systemRegistrationNamespace", "token", "tokenName"]);
+    assert_eq!(
+        keys,
+        ["apiServerCA", "apiServerURL", "clusterNamespace", "systemRegistrationNamespace", "token", "tokenName"]
+    );
     let url = || yaml(&bed.management.get("secrets", "fleet-default/join").secret("values"))["apiServerURL"].clone();
     bed.configure(json!({"apiServerURL": bed.other_url()}));
     until_equal(bed.other_url(), url);
@@ -63,7 +76,9 @@ fn values_follow_the_config_but_hold_a_blank_url() {
     assert_untouched(&audit);
 
     bed.management.delete(TOKENS, "fleet-default/join");
-    until("its objects are gone", || ["secrets", "roles", "rolebindings"].iter().all(|kind| bed.management.list(kind, WORKSPACE).is_empty()));
+    until("its objects are gone", || {
+        ["secrets", "roles", "rolebindings"].iter().all(|kind| bed.management.list(kind, WORKSPACE).is_empty())
+    });
 }
 
 #[test]
@@ -72,8 +87,12 @@ fn a_missing_or_bad_ttl_is_handled_as_configured() {
     bed.management.add("ClusterRegistrationToken", "fleet-default/eternal", json!({}));
     bed.management.add("ClusterRegistrationToken", "fleet-default/typo", json!({"spec": {"ttl": "1d"}}));
     let operator = bed.operator(&[]);
-    until_equal(json!({"secretName": "eternal"}), || bed.management.get(TOKENS, "fleet-default/eternal")["status"].clone());
-    until("the typo is reported", || bed.events("InvalidToken").iter().any(|event| event.contains("spec.ttl is not a duration")));
+    until_equal(json!({"secretName": "eternal"}), || {
+        bed.management.get(TOKENS, "fleet-default/eternal")["status"].clone()
+    });
+    until("the typo is reported", || {
+        bed.events("InvalidToken").iter().any(|event| event.contains("spec.ttl is not a duration"))
+    });
     drop(operator);
 
     let mut command = bed.run_command(&[]);

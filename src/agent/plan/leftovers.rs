@@ -54,7 +54,7 @@ impl Comparison<'_> {
         let has_formers = !self.live.former_namespaces.is_empty();
         if !is_back {
             let sets_one_aside = is_reregistering && self.agent.credential().is_some();
- plan.has_leftovers = sets_one_aside || has_formers || self.agent.previous().is_some();
+            plan.has_leftovers = sets_one_aside || has_formers || self.agent.previous().is_some();
             return;
         }
         if let Some(previous) = self.agent.previous() {

@@ -287,8 +287,10 @@ impl Comparison<'_> {
         self.restart_pods(&state, &rollout, plan);
         self.remove_leftovers(&state, plan);
 
-        if plan.reasons.iter().any(|reason| reason.field == NOT_INSTALLED) {
-            plan.reasons.retain(|reason| reason.field == NOT_INSTALLED);
+        // In a new place everything is missing, which is no news.
+        let is_a_new_place = |reason: &Reason| matches!(reason.field, NOT_INSTALLED | "namespace");
+        if plan.reasons.iter().any(is_a_new_place) {
+            plan.reasons.retain(is_a_new_place);
         }
         if plan.kind() >= ChangeKind::Restart && plan.wait.is_none() {
             plan.sighting.pod_trouble = None;

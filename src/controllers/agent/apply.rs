@@ -14,7 +14,8 @@ use crate::{
         report::{self, Standing},
     },
     controllers::context::{Failure, settle},
-    digest::Digest, problem::Cause,
+    digest::Digest,
+    problem::Cause,
     runtime::{error::RequestError, queue::Slot},
 };
 
@@ -24,8 +25,8 @@ pub struct Visit<'a, 'b> {
     pub slot: &'a mut Slot,
     /// The change for these settings is already in the history.
     pub is_recorded: bool,
- /// A digest of the Bundle, which our own write replaces.
- pub bundle: Option<Digest>,
+    /// A digest of the Bundle, which our own write replaces.
+    pub bundle: Option<Digest>,
 }
 
 impl Visit<'_, '_> {
@@ -80,7 +81,7 @@ impl Visit<'_, '_> {
     async fn send(&mut self, Step { target, write }: &Step, link: Option<&Link>) -> Result<(), Failure> {
         let Some(Link { client, explainer, .. }) = link.filter(|_| *target != Target::Management) else {
             self.bundle = Some(Digest::of_json(&self.inputs.context.send(write).await?["spec"]));
- return Ok(());
+            return Ok(());
         };
         tracing::debug!("downstream: {write}");
         let reply = match target {

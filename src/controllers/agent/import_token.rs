@@ -45,7 +45,12 @@ pub async fn values(context: &Context, cluster: &Cluster, slot: &mut Slot) -> Re
     if values.text("/token").is_empty() {
         return Err(match token.and_then(|token| token.trouble.clone()) {
             Some(trouble) => Problem { cause: Cause::WaitingForToken, message: trouble.into() },
-            None => Problem::new(Cause::WaitingForToken, id, "it is not ready", "Check that kube-controller-manager is running."),
+            None => Problem::new(
+                Cause::WaitingForToken,
+                id,
+                "it is not ready",
+                "Check that kube-controller-manager is running.",
+            ),
         }
         .into());
     }

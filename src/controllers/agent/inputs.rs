@@ -63,7 +63,12 @@ pub struct Inputs<'a> {
 }
 
 fn missing(secret: &Key, role: &str) -> Problem {
-    Problem::new(Cause::SecretMissing, Kind::Secret.id(secret), format_args!("this {role} does not exist"), "Create it.")
+    Problem::new(
+        Cause::SecretMissing,
+        Kind::Secret.id(secret),
+        format_args!("this {role} does not exist"),
+        "Create it.",
+    )
 }
 
 pub fn refused(secret: &Key, refusal: Refusal) -> Problem {
@@ -87,7 +92,9 @@ impl SecretFacts {
             revision: secret.text("/metadata/resourceVersion").parse().unwrap_or_default(),
             endpoint: Endpoint { url: secret.secret_text("apiServerURL"), ca: secret.secret_text("apiServerCA") },
             referenceable_from: secret.label(keys::REFERENCEABLE_FROM).into(),
-            server: parse_kubeconfig(context, secret).map(|kubeconfig| Digest::of(kubeconfig.server())).map_err(Box::new),
+            server: parse_kubeconfig(context, secret)
+                .map(|kubeconfig| Digest::of(kubeconfig.server()))
+                .map_err(Box::new),
         }
     }
 
@@ -137,7 +144,7 @@ impl<'a> Inputs<'a> {
             memory.held_endpoint = None;
         }
         memory.checkin_period = Some(settings.checkin_period());
-let mut pull_secrets = Vec::new();
+        let mut pull_secrets = Vec::new();
         for name in settings.copied_pull_secrets() {
             pull_secrets.push(pull_secret(context, &context.fleet_key().sibling(name)).await?);
         }

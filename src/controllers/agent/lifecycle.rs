@@ -27,10 +27,17 @@ pub async fn ensure_namespace(context: &Context, cluster: &Cluster) -> Result<St
     match context.caches.namespaces.get(&key) {
         Some(namespace) if namespace.is_deleting => {
             let remedy = "It is made anew once it is gone. If that takes long, check the finalizers of what it holds.";
-            return Err(Problem::new(Cause::WaitingForNamespace, Kind::Namespace.id(&key), "it is being deleted", remedy).into());
+            return Err(Problem::new(
+                Cause::WaitingForNamespace,
+                Kind::Namespace.id(&key),
+                "it is being deleted",
+                remedy,
+            )
+            .into());
         }
         None if !context.options.is_observing => {
-            let annotations = json!({keys::CLUSTER_NAMESPACE: cluster.key.namespace(), keys::CLUSTER: cluster.key.name()});
+            let annotations =
+                json!({keys::CLUSTER_NAMESPACE: cluster.key.namespace(), keys::CLUSTER: cluster.key.name()});
             let namespace = Kind::Namespace.object(&key, json!({"metadata": {"annotations": annotations}}));
             context.send(&Write::Create(objectset::managed(namespace))).await?;
         }
@@ -46,7 +53,12 @@ pub async fn ensure_client_id(context: &Context, cluster: &Arc<Cluster>) -> Resu
     }
     let patch = cluster.guarded(json!({"spec": {"clientID": names::random_client_id()}}));
     context.send(&Write::Patch(Kind::Cluster.id(&cluster.key), patch)).await?;
-    Ok(context.caches.clusters.get(&cluster.key).filter(|new| new.uid == cluster.uid).unwrap_or_else(|| cluster.clone()))
+    Ok(context
+        .caches
+        .clusters
+        .get(&cluster.key)
+        .filter(|new| new.uid == cluster.uid)
+        .unwrap_or_else(|| cluster.clone()))
 }
 
 /// Of Clusters that share a clientID, only the oldest may use it.
@@ -55,7 +67,12 @@ pub fn check_client_id(context: &Context, cluster: &Cluster, memory: &mut Memory
     let Some(owner) = owner.filter(|owner| owner.key != cluster.key) else { return Ok(()) };
     memory.rival = Some(owner.key.clone());
     let fault = format!("the older Cluster {} has the same spec.clientID", owner.key);
-    Err(Problem::new(Cause::Conflict, Kind::Cluster.id(&cluster.key), fault, "Delete one of the two, or clear that field."))
+    Err(Problem::new(
+        Cause::Conflict,
+        Kind::Cluster.id(&cluster.key),
+        fault,
+        "Delete one of the two, or clear that field.",
+    ))
 }
 
 pub async fn remove_bundle(context: &Context, cluster: &Key) -> Result<(), RequestError> {

@@ -171,14 +171,22 @@ impl Look {
         let Sighting { is_starting, is_registering, .. } = verdict.sighting;
         let delay = match &verdict.standing {
             Standing::Failed(_) | Standing::Waiting(Wait::Delivery) => growing(FIRST_RETRY, LAST_RETRY),
-            Standing::Waiting(Wait::AgentApplying { until: end }) => growing(FIRST_RETRY, LAST_RETRY).min(Some(until(end))),
+            Standing::Waiting(Wait::AgentApplying { until: end }) => {
+                growing(FIRST_RETRY, LAST_RETRY).min(Some(until(end)))
+            }
             Standing::Waiting(Wait::Kubernetes) => growing(Duration::from_millis(250), Duration::from_secs(30)),
             Standing::Waiting(Wait::Held(hold)) => hold.until().as_ref().map(until),
             _ if is_starting || is_registering => growing(FIRST_CHECK, LAST_RETRY),
             _ => None,
         };
         let next = delay.into_iter().chain(interval.map(backoff::jittered)).min();
-        Self { signs, verdict, next: next.and_then(|delay| Instant::now().checked_add(delay)), repeats, was_spared: false }
+        Self {
+            signs,
+            verdict,
+            next: next.and_then(|delay| Instant::now().checked_add(delay)),
+            repeats,
+            was_spared: false,
+        }
     }
 
     /// Stands in for a look after a restart. The real ones are spread over a whole interval.
@@ -193,7 +201,12 @@ impl Look {
         let is_settled = verdict.standing == Standing::UpToDate;
         let has_checked_in = new.check_in > old.check_in;
         // A first check-in says all that a look would.
-        if is_settled && verdict.sighting.is_registering && !verdict.has_leftovers && has_checked_in && new.has_credential_in_use {
+        if is_settled
+            && verdict.sighting.is_registering
+            && !verdict.has_leftovers
+            && has_checked_in
+            && new.has_credential_in_use
+        {
             verdict.sighting = Sighting::default();
             self.next = None;
         }

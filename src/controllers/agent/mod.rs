@@ -170,13 +170,19 @@ impl Pass<'_> {
         };
         let is_recorded = is_recorded || memory.interrupted == Some(signs.wanted);
         let mut visit = Visit { inputs, memory, slot, is_recorded, bundle: signs.bundle };
-let verdict = visit.run().await;
-let Visit { is_recorded, bundle, .. } = visit;
-memory.interrupted = (verdict.is_err() && is_recorded).then_some(signs.wanted);
+        let verdict = visit.run().await;
+        let Visit { is_recorded, bundle, .. } = visit;
+        memory.interrupted = (verdict.is_err() && is_recorded).then_some(signs.wanted);
         // What we have just written ourselves is no reason to look again.
         let now = inputs.signs(memory);
-        let signs = Signs { wanted: now.wanted, circumstances: now.circumstances, import_token: now.import_token, bundle, ..signs };
-let look = Look::new(signs, verdict?, memory.last.as_ref(), interval);
+        let signs = Signs {
+            wanted: now.wanted,
+            circumstances: now.circumstances,
+            import_token: now.import_token,
+            bundle,
+            ..signs
+        };
+        let look = Look::new(signs, verdict?, memory.last.as_ref(), interval);
         Ok(memory.last.insert(look).clone())
     }
 
@@ -188,17 +194,27 @@ let look = Look::new(signs, verdict?, memory.last.as_ref(), interval);
             None => Some("restart"),
             Some(old) => (0..3).find(|&at| old[at] != edits[at]).map(|at| ["cluster", "secret", "config"][at]),
         };
-        if let Some(trigger) = trigger.filter(|_| verdict.standing == Standing::UpToDate && self.memory.unreported.is_empty()) {
+        if let Some(trigger) =
+            trigger.filter(|_| verdict.standing == Standing::UpToDate && self.memory.unreported.is_empty())
+        {
             self.context.telemetry.metrics.count_avoided(trigger);
         }
     }
 
-    async fn report_without_settings(&mut self, cluster: &Cluster, standing: Standing, progress: Progress<'_>) -> Reconciled {
+    async fn report_without_settings(
+        &mut self,
+        cluster: &Cluster,
+        standing: Standing,
+        progress: Progress<'_>,
+    ) -> Reconciled {
         let cause = standing.problem().map(|problem| problem.cause);
         let health = cause.map(|_| {
             let period = self.memory.checkin_period.unwrap_or(health::DEFAULT_CHECK_IN_PERIOD);
             let now = Timestamp::now();
-            health::assess(&Default::default(), cluster.check_in.map(|c| health::silent_at(c.heard_at(now), period) <= now))
+            health::assess(
+                &Default::default(),
+                cluster.check_in.map(|c| health::silent_at(c.heard_at(now), period) <= now),
+            )
         });
         let findings = Findings { generation: cluster.generation, standing, health, settings: None, applied: None };
         // What we knew of the agent may not hold when the input is valid again.
@@ -207,7 +223,8 @@ let look = Look::new(signs, verdict?, memory.last.as_ref(), interval);
         }
         self.publish(cluster, progress, &findings, facts(&findings)).await?;
         // Watches show the end of invalid input, but not of a failed request.
-        let needs_retry = matches!(cause, Some(Cause::ManagementError | Cause::Unreachable | Cause::Unauthorized | Cause::Rejected));
+        let needs_retry =
+            matches!(cause, Some(Cause::ManagementError | Cause::Unreachable | Cause::Unauthorized | Cause::Rejected));
         Ok(cause.map(|_| if needs_retry { RETRY } else { self.context.options.repair_interval }))
     }
 
@@ -247,10 +264,17 @@ fn findings(inputs: &Inputs, verdict: &Verdict) -> Findings {
         standing: verdict.standing.clone(),
         health: Some(health::assess(&verdict.sighting, cluster.check_in.map(|_| inputs.is_silent()))),
         settings: Some((report::settings(described), notes)),
-        applied: (verdict.standing == Standing::UpToDate).then(|| report::applied(settings, described, inputs.digest())),
+        applied: (verdict.standing == Standing::UpToDate)
+            .then(|| report::applied(settings, described, inputs.digest())),
     }
 }
 
 fn facts(findings: &Findings) -> AgentFacts {
-    AgentFacts { state: findings.state(), is_troubled: findings.is_troubled(), version: None, pending: None, sources: Vec::new() }
+    AgentFacts {
+        state: findings.state(),
+        is_troubled: findings.is_troubled(),
+        version: None,
+        pending: None,
+        sources: Vec::new(),
+    }
 }

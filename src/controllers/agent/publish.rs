@@ -12,7 +12,7 @@ use crate::{
     api::{
         Kind, Write,
         cluster::Cluster,
-        fleet_agent::{self, DEPLOYED, FleetAgentStatus, HEALTHY, ReportSummary},
+        fleet_agent::{self, DEPLOYED, FleetAgentSpec, FleetAgentStatus, HEALTHY, ReportSummary},
     },
     controllers::Context,
     digest::Digest,
@@ -36,7 +36,8 @@ pub async fn cluster_status(
     let stored = context.send(&Write::PatchStatus(Kind::Cluster.id(&cluster.key), patch)).await?;
     // An older CRD drops fields that it does not know. Writing them again would never end.
     let stored = crate::api::RawObject::from_value(&stored).map(|raw| Cluster::from_raw(&raw, None));
-    memory.pruned_status = stored.ok().and_then(|stored| status::patch(&stored, progress, Timestamp::now())).as_ref().map(fields);
+    memory.pruned_status =
+        stored.ok().and_then(|stored| status::patch(&stored, progress, Timestamp::now())).as_ref().map(fields);
     Ok(())
 }
 
@@ -64,7 +65,8 @@ pub async fn fleet_agent(
 
     let mut owner = objectset::owner_reference(&cluster.as_owner());
     owner["controller"] = true.into();
-    let blank = Kind::FleetAgent.object(&cluster.key, json!({"metadata": {"ownerReferences": [owner]}, "spec": {}}));
+    let blank = Kind::FleetAgent
+        .object(&cluster.key, json!({"metadata": {"ownerReferences": [owner]}, "spec": FleetAgentSpec {}}));
     let existing = match summary {
         Some(summary) if summary.cluster_uid == cluster.uid => context.read(&id).await?,
         // One from a backup, or from an earlier Cluster of this name, gets its owner back.

@@ -5,7 +5,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{inputs::{self, Inputs}, memory::Memory};
+use super::{
+    inputs::{self, Inputs},
+    memory::Memory,
+};
 use crate::{
     agent::{
         bundle::LiveBundle,
@@ -171,7 +174,8 @@ fn rival(inputs: &Inputs, agent: LiveAgent, site: Option<Digest>) -> Option<Key>
     let Inputs { context, cluster, .. } = inputs;
     let by_client_id = || {
         let workspace = agent.bootstrap().map(|bootstrap| bootstrap.secret.secret_text("clusterNamespace"));
-        let client = Key::new(workspace.as_deref().unwrap_or(cluster.key.namespace()), agent.config().text("/clientID"));
+        let client =
+            Key::new(workspace.as_deref().unwrap_or(cluster.key.namespace()), agent.config().text("/clientID"));
         context.caches.clusters_of_client(&client).into_iter().next()
     };
     let by_credential = agent.credential().and_then(|credential| context.caches.clusters.get(&credential.cluster?));
@@ -185,7 +189,8 @@ async fn is_revoked(context: &Context, credential: &Access<'_>) -> Result<bool, 
     let id = Kind::ServiceAccount.id(&account.secret.sibling(account.secret.name().trim_end_matches("-token")));
     let is_known = || {
         let secret = context.caches.secrets.get(&account.secret);
-        secret.is_some_and(|secret| secret.account_token.as_ref().is_some_and(|token| *token.account_uid == account.uid))
+        secret
+            .is_some_and(|secret| secret.account_token.as_ref().is_some_and(|token| *token.account_uid == account.uid))
     };
     if is_known() && context.caches.member(&id).is_some_and(|member| *member.uid == account.uid) {
         return Ok(false);

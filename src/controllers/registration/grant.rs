@@ -48,7 +48,9 @@ impl Grant<'_> {
         let patience = members::remaining(request.created, members::PATIENCE);
         let (problem, wake_up) = match settle(self.provide(fate).await)? {
             Ok(true) => (None, members::remaining(request.created, CREDENTIAL_LIFETIME)),
-            Ok(false) => (patience.is_none().then(|| members::token_is_late(&request.account(self.namespace))), patience),
+            Ok(false) => {
+                (patience.is_none().then(|| members::token_is_late(&request.account(self.namespace))), patience)
+            }
             Err(problem) => (Some(problem), Some(members::RETRY)),
         };
         members::show_trouble(context, &request.as_owner(), request.trouble.as_deref(), problem.as_ref()).await?;
@@ -106,7 +108,8 @@ impl Grant<'_> {
             let Some(secret) = members::read_token(context, &request.account(self.namespace)).await? else {
                 return Ok(false);
             };
-            members::ensure(context, &objects::credential(request, system_namespace, &self.cluster.key, &secret)).await?;
+            members::ensure(context, &objects::credential(request, system_namespace, &self.cluster.key, &secret))
+                .await?;
             context.telemetry.metrics.count_registration("granted");
             tracing::info!(cluster = %self.cluster.key, request = request.key.name(), "issued a credential");
         }
@@ -116,7 +119,8 @@ impl Grant<'_> {
     async fn retire(&self) -> Result<(), RequestError> {
         let Self { context, request, .. } = *self;
         let key = request.account_secret(self.namespace);
-        let seems_unused = context.caches.secrets.get(&key).is_some() && context.caches.used_since(request, self.namespace).is_none();
+        let seems_unused =
+            context.caches.secrets.get(&key).is_some() && context.caches.used_since(request, self.namespace).is_none();
         // An agent may be taking it up this very moment. First use changes the Secret, so the
         // precondition lets only one of us win.
         if seems_unused && let Some(secret) = context.read(&Kind::Secret.id(&key)).await? {
@@ -124,7 +128,9 @@ impl Grant<'_> {
                 return Ok(());
             }
             let resource_version = Some(secret.text("/metadata/resourceVersion").to_owned());
-            context.send(&Write::Delete { id: Kind::Secret.id(&key), uid: secret.uid().to_owned(), resource_version }).await?;
+            context
+                .send(&Write::Delete { id: Kind::Secret.id(&key), uid: secret.uid().to_owned(), resource_version })
+                .await?;
         }
         super::delete(context, request).await?;
         context.telemetry.metrics.count_registration("retired");

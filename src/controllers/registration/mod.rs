@@ -51,9 +51,10 @@ pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
     let mut admitted = Vec::new();
     for request in requests.all {
         if requests.is_void(request).await? {
-            delete(&context, request).await?;} else if requests.serves_another_cluster(request) {
- continue;
- } else if requests.has_account(request) || request.is_granted {
+            delete(&context, request).await?;
+        } else if requests.serves_another_cluster(request) {
+            continue;
+        } else if requests.has_account(request) || request.is_granted {
             admitted.push((request, requests.admit(request).map(|admission| admission.readers).unwrap_or_default()));
         } else {
             match settle(requests.receive(request).await)? {
@@ -109,11 +110,15 @@ impl Requests<'_> {
     async fn is_void(&self, request: &Registration) -> Result<bool, RequestError> {
         let Some(served) = &request.cluster else { return Ok(false) };
         let context = self.context;
-        let is_its_own = |cluster: &Cluster| cluster.key == *served && request.owner_uid.as_ref().is_none_or(|uid| *uid == cluster.uid);
+        let is_its_own = |cluster: &Cluster| {
+            cluster.key == *served && request.owner_uid.as_ref().is_none_or(|uid| *uid == cluster.uid)
+        };
         if self.serves_another_cluster(request) {
             // A Cluster whose clientID has changed keeps its old credential until the new one works.
             let live = context.read(&Kind::Cluster.id(served)).await?.and(context.caches.clusters.get(served));
-            return Ok(live.filter(|cluster| is_its_own(cluster)).is_none_or(|cluster| self.has_moved_on(&cluster, request)));
+            return Ok(live
+                .filter(|cluster| is_its_own(cluster))
+                .is_none_or(|cluster| self.has_moved_on(&cluster, request)));
         }
         let secret = request.account_secret(&self.namespace);
         if !request.is_granted || (self.has_account(request) && context.caches.secrets.get(&secret).is_some()) {
@@ -125,9 +130,11 @@ impl Requests<'_> {
 
     fn has_moved_on(&self, cluster: &Cluster, request: &Registration) -> bool {
         let caches = &self.context.caches;
-        let (namespace, check_in) = (caches.namespace_of(cluster), cluster.check_in.and_then(|check_in| check_in.witnessed));
+        let (namespace, check_in) =
+            (caches.namespace_of(cluster), cluster.check_in.and_then(|check_in| check_in.witnessed));
         let successors = caches.requests_of_client(&cluster.key.sibling(&cluster.client_id));
-        let has_taken_over = |other: &Arc<Registration>| caches.used_since(other, &namespace).is_some_and(|used| check_in > Some(used));
+        let has_taken_over =
+            |other: &Arc<Registration>| caches.used_since(other, &namespace).is_some_and(|used| check_in > Some(used));
         cluster.client_id != request.client_id && successors.iter().any(has_taken_over)
     }
 

@@ -57,7 +57,8 @@ fn path(resource: &str, key: &str) -> String {
 
 fn resource_of(object: &Value) -> String {
     let kind = object.text("/kind").to_lowercase();
-    kind.strip_suffix('y').map_or_else(|| kind.clone() + if kind.ends_with('s') { "es" } else { "s" }, |stem| format!("{stem}ies"))
+    kind.strip_suffix('y')
+        .map_or_else(|| kind.clone() + if kind.ends_with('s') { "es" } else { "s" }, |stem| format!("{stem}ies"))
 }
 
 impl Api {

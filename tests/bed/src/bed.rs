@@ -29,7 +29,8 @@ static RETURNED: Condvar = Condvar::new();
 static OUR_OBJECTS: LazyLock<Vec<Value>> = LazyLock::new(|| read_all("crds"));
 
 fn read_all(folder: &str) -> Vec<Value> {
-    let files = fs::read_dir(project_file(folder)).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
+    let files =
+        fs::read_dir(project_file(folder)).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
     files.flat_map(|file| documents(&fs::read_to_string(file).unwrap())).collect()
 }
 
@@ -84,26 +85,38 @@ impl Bed {
             RETURNED.notify_one();
             std::panic::resume_unwind(panic)
         });
-        Self::furnish(binary.into(), planes, true)
+        Self::on(binary.into(), planes, true)
     }
 
     /// A pair of its own, with these CRDs for Fleet's kinds.
     pub fn dedicated(binary: impl Into<PathBuf>, fleet_crds: Option<Vec<Value>>) -> Self {
-        Self::furnish(binary.into(), start_planes(fleet_crds.unwrap_or_else(|| read_all("crds/stand-ins"))), false)
+        Self::on(binary.into(), start_planes(fleet_crds.unwrap_or_else(|| read_all("crds/stand-ins"))), false)
     }
 
-    fn furnish(binary: PathBuf, [management, downstream]: Planes, is_pooled: bool) -> Self {
+    fn on(binary: PathBuf, [management, downstream]: Planes, is_pooled: bool) -> Self {
         let bed = Self { management, downstream, binary, config: Mutex::default(), is_pooled };
+        bed.furnish();
+        bed
+    }
+
+    fn furnish(&self) {
         for namespace in [SYSTEM, WORKSPACE] {
-            bed.management.add("Namespace", namespace, json!({}));
+            self.management.add("Namespace", namespace, json!({}));
         }
-        bed.configure(json!({
+        *self.config.lock() = Value::Null;
+        self.configure(json!({
             "agentImage": IMAGE,
             "agentTLSMode": "strict",
-            "apiServerURL": bed.management.server,
-            "apiServerCA": base64(&bed.management.ca),
+            "apiServerURL": self.management.server,
+            "apiServerCA": base64(&self.management.ca),
         }));
-        bed
+    }
+
+    /// Starts over, with the same addresses and CAs.
+    pub fn reset(&self) {
+        self.management.reset();
+        self.downstream.reset();
+        self.furnish();
     }
 
     /// A second URL of the management cluster.
@@ -121,6 +134,20 @@ impl Bed {
     pub fn write_config(&self, text: &str) {
         let metadata = json!({"namespace": SYSTEM, "name": "fleet-controller"});
         self.management.apply(json!({"kind": "ConfigMap", "metadata": metadata, "data": {"config": text}}));
+    }
+
+    /// Fleet's own Deployment, with one container. Nothing runs it.
+    pub fn fleet_deployment(&self, version: &str, container: Value, tolerations: Value) {
+        let mut ours = json!({"name": "fleet-agentmanagement", "image": format!("rancher/fleet:{version}")});
+        merge(&mut ours, container);
+        let labels = json!({"app": "fleet-controller"});
+        self.management.apply(
+        json!({"kind": "Deployment", "metadata": {"namespace": SYSTEM, "name": "fleet-controller"}, "spec": {
+            "replicas": 0,
+            "selector": {"matchLabels": labels},
+            "template": {"metadata": {"labels": labels}, "spec": {"containers": [ours], "tolerations": tolerations}},
+        }}),
+    );
     }
 
     /// The binary with no inherited environment but the management cluster's kubeconfig.
@@ -179,7 +206,8 @@ impl Bed {
     /// Changes the Cluster's spec, and waits until the report speaks of that.
     #[track_caller]
     pub fn edit(&self, cluster: &str, spec: Value) {
-        let generation = self.management.patch("clusters", &key(cluster), json!({"spec": spec}))["metadata"]["generation"].as_i64();
+        let generation =
+            self.management.patch("clusters", &key(cluster), json!({"spec": spec}))["metadata"]["generation"].as_i64();
         until("the edit is reported", || self.report(cluster).at("/status/observedGeneration").as_i64() >= generation);
     }
 
@@ -197,7 +225,8 @@ impl Bed {
         let mut message = String::new();
         until_equal(state, || {
             let report = self.report(cluster);
-            let (reason, text) = (report.condition("Ready").text("/reason"), report.condition("Ready").text("/message"));
+            let (reason, text) =
+                (report.condition("Ready").text("/reason"), report.condition("Ready").text("/message"));
             text.clone_into(&mut message);
             if reason == state { state.to_owned() } else { format!("{cluster}: {reason}: {text}") }
         });
@@ -255,13 +284,17 @@ impl Bed {
     #[track_caller]
     pub fn token(&self, name: &str) -> Value {
         self.management.add("ClusterRegistrationToken", &key(name), json!({"spec": {"ttl": "1h"}}));
-        until("the token is ready", || !self.management.get("clusterregistrationtokens", &key(name)).text("/status/secretName").is_empty());
+        until("the token is ready", || {
+            !self.management.get("clusterregistrationtokens", &key(name)).text("/status/secretName").is_empty()
+        });
         let values = yaml(&self.management.get("secrets", &key(name)).secret("values"));
         let review = json!({"kind": "SelfSubjectAccessReview", "spec": {"resourceAttributes": {
             "namespace": values["clusterNamespace"], "verb": "create", "group": "fleet.cattle.io", "resource": "clusterregistrations",
         }}});
         let holder = self.management.with_token(values.text("/token"));
-        until("the token works", || holder.try_create(review.clone()).is_ok_and(|review| review.at("/status/allowed") == true));
+        until("the token works", || {
+            holder.try_create(review.clone()).is_ok_and(|review| review.at("/status/allowed") == true)
+        });
         values
     }
 }

@@ -37,7 +37,8 @@ impl Etcd {
     }
 
     pub fn keys(&self, prefix: &str) -> BTreeSet<String> {
-        let range = json!({"key": base64(format!("{prefix}/")), "range_end": base64(format!("{prefix}0")), "keys_only": true});
+        let range =
+            json!({"key": base64(format!("{prefix}/")), "range_end": base64(format!("{prefix}0")), "keys_only": true});
         self.call("range", range).items("/kvs").iter().map(|entry| entry.decoded("/key")).collect()
     }
 

@@ -38,10 +38,12 @@ struct Shared {
 impl Kubelet {
     pub fn simulating(api: &Api) -> Self {
         let for_agents = api.clone();
-        Self::running(api, Box::new(move |pod| {
-            let mut agent = Simulation::new(&for_agents, pod);
-            Box::new(move || agent.step())
-        }))
+        Self::running(api, Box::new(move |pod| Self::simulate(&for_agents, pod)))
+    }
+
+    pub fn simulate(api: &Api, pod: &Value) -> Box<dyn FnMut()> {
+        let mut agent = Simulation::new(api, pod);
+        Box::new(move || agent.step())
     }
 
     pub fn running(api: &Api, runtime: Runtime) -> Self {
@@ -57,7 +59,11 @@ impl Kubelet {
 
     pub fn freeze(&self, namespace: &str, is_frozen: bool) {
         let mut frozen = self.shared.frozen.lock();
-        if is_frozen { frozen.insert(namespace.to_owned()) } else { frozen.remove(namespace) };
+        if is_frozen {
+            frozen.insert(namespace.to_owned())
+        } else {
+            frozen.remove(namespace)
+        };
     }
 }
 
@@ -74,7 +80,7 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
     // One per namespace, as the real agents elect a leader.
     let mut agents: BTreeMap<String, (String, Box<dyn FnMut()>)> = BTreeMap::new();
     while !shared.is_stopping.load(Ordering::Relaxed) {
-        let started = Instant::now();
+        let (started, mut new) = (Instant::now(), Vec::new());
         if let Ok(mut pods) = api.try_list("pods", "?labelSelector=app%3Dfleet-agent") {
             pods.retain(|pod| pod.at("/metadata/deletionTimestamp").is_null());
             agents.retain(|_, (uid, _)| pods.iter().any(|pod| pod.uid() == uid));
@@ -82,7 +88,7 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
                 // An image whose name says so cannot be pulled.
                 let can_start = !pod.text("/spec/containers/0/image").contains("broken");
                 if seen.insert(pod.uid().to_owned()) {
-                    shared.starts.lock().extend(can_start.then(|| pod.namespace().to_owned()));
+                    new.extend(can_start.then(|| pod.namespace().to_owned()));
                     let _ = api.try_patch("pods", &format!("{}/status", pod.key()), status(pod, can_start));
                 }
                 if can_start {
@@ -96,7 +102,8 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
                 step();
             }
         }
-        std::thread::sleep(Duration::from_millis(40).max(listing * 4));
+        shared.starts.lock().extend(new);
+        std::thread::sleep(Duration::from_millis(40).max(listing * 4).min(Duration::from_secs(1)));
     }
 }
 
@@ -128,10 +135,16 @@ struct Simulation {
 
 impl Simulation {
     fn new(api: &Api, pod: &Value) -> Self {
-        let interval = pod.items("/spec/containers/0/env").iter().rfind(|variable| variable["name"] == "CHECKIN_INTERVAL");
+        let env = pod.items("/spec/containers").iter().flat_map(|container| container.items("/env"));
+        let interval = env.into_iter().rfind(|variable| variable["name"] == "CHECKIN_INTERVAL");
         let seconds = interval.and_then(|variable| variable.text("/value").strip_suffix('s')?.parse().ok());
         let interval = Duration::from_secs(seconds.filter(|seconds| *seconds > 0).unwrap_or(900));
-        Self { api: api.clone(), namespace: pod.namespace().to_owned(), interval, stage: Stage::Starting(Instant::now()) }
+        Self {
+            api: api.clone(),
+            namespace: pod.namespace().to_owned(),
+            interval,
+            stage: Stage::Starting(Instant::now()),
+        }
     }
 
     fn read(&self, resource: &str, name: &str) -> Option<Value> {

@@ -30,9 +30,16 @@ impl DerefMut for Operator {
 fn sum(metrics: &str, series: &str) -> f64 {
     let (name, labels) = series.split_once(' ').unwrap_or((series, ""));
     let sample = |line: &str| {
-        let rest = line.strip_prefix("fleet_agent_operator_")?.strip_prefix(name).filter(|rest| rest.starts_with(['{', ' ']))?;
+        let rest = line
+            .strip_prefix("fleet_agent_operator_")?
+            .strip_prefix(name)
+            .filter(|rest| rest.starts_with(['{', ' ']))?;
         let has = |(label, value)| rest.contains(&format!("{label}=\"{value}\""));
-        labels.split(' ').filter_map(|pair| pair.split_once('=')).all(has).then_some(rest.rsplit(' ').next()?.parse::<f64>().ok()?)
+        labels
+            .split(' ')
+            .filter_map(|pair| pair.split_once('='))
+            .all(has)
+            .then_some(rest.rsplit(' ').next()?.parse::<f64>().ok()?)
     };
     metrics.lines().filter_map(sample).sum()
 }

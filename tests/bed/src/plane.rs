@@ -164,7 +164,8 @@ impl Plane {
         let baseline = self.baseline.lock();
         until("the control plane is empty", || {
             let keys = ETCD.keys(&self.prefix);
-            let is_its_own = |key: &&String| ["/kube-", "/default/", "/masterleases/"].iter().any(|part| key.contains(part));
+            let is_its_own =
+                |key: &&String| ["/kube-", "/default/", "/masterleases/"].iter().any(|part| key.contains(part));
             let extra: Vec<&String> = keys.difference(&baseline).filter(|key| !is_its_own(key)).collect();
             ETCD.delete(&extra);
             extra.is_empty()

@@ -146,12 +146,15 @@ impl Shared {
     fn serve(&self, mut stream: TcpStream) -> io::Result<()> {
         stream.set_nodelay(true)?;
         let mut reader = BufReader::new(stream.try_clone()?);
-        let lines: Vec<String> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let lines: Vec<String> =
+            reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
         let headers: Vec<(&str, &str)> = lines.iter().skip(1).filter_map(|line| line.split_once(": ")).collect();
         let length = headers.iter().find(|(name, _)| name.eq_ignore_ascii_case("content-length"));
         let mut body = String::new();
         reader.take(length.map_or(0, |(_, length)| length.parse().unwrap())).read_to_string(&mut body)?;
-        let [method, target, _] = lines.first().map_or("", String::as_str).split(' ').collect::<Vec<_>>()[..] else { return Ok(()) };
+        let [method, target, _] = lines.first().map_or("", String::as_str).split(' ').collect::<Vec<_>>()[..] else {
+            return Ok(());
+        };
         let Some(path) = target.strip_prefix(&self.prefix) else { return stream.write_all(head(404).as_bytes()) };
         let call = Call { method: method.to_owned(), path: path.to_owned(), body };
 
@@ -183,7 +186,10 @@ impl Shared {
         }
 
         let mut request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.upstream.server));
-        for (name, value) in headers.iter().filter(|(name, _)| ["authorization", "content-type", "accept"].contains(&&*name.to_lowercase())) {
+        for (name, value) in headers
+            .iter()
+            .filter(|(name, _)| ["authorization", "content-type", "accept"].contains(&&*name.to_lowercase()))
+        {
             request = request.header(*name, *value);
         }
         let agent = &self.upstream.agent;

@@ -1,0 +1,253 @@
+//! Fleet's agent management and the operator, given the same inputs, must leave the same objects.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    process::Command,
+};
+
+use bed::*;
+use serde_json::{Value, json};
+
+use crate::*;
+
+const MANAGEMENT_KINDS: &str = "namespaces serviceaccounts secrets roles rolebindings clusterroles clusterrolebindings \
+    clusters clustergroups gitrepos bundles clusterregistrations clusterregistrationtokens";
+const DOWNSTREAM_KINDS: &str = "namespaces serviceaccounts secrets configmaps clusterroles clusterrolebindings deployments \
+    networkpolicies poddisruptionbudgets priorityclasses";
+
+/// The deliberate differences, each with its reason in docs/compatibility.md: an object and a field.
+const DELIBERATE: [(&str, &str); 0] = [];
+
+struct Scenario {
+    config: Value,
+    arguments: &'static [&'static str],
+    env: &'static [(&'static str, &'static str)],
+}
+
+fn scenarios() -> Vec<Scenario> {
+    let plain = |config| Scenario { config, arguments: &[], env: &[] };
+    let bootstrap = json!({
+        "namespace": "fleet-local", "agentNamespace": "local-agent", "clusterLabels": {"tier": "hub"},
+        "repo": "https://127.0.0.1/repo", "secret": "git", "paths": "a, b", "branch": "main",
+    });
+    vec![
+        plain(json!({})),
+        plain(json!({
+            "agentImage": "default.example/rancher/fleet-agent:v0.16.1", "systemDefaultRegistry": "default.example",
+            "agentImagePullPolicy": "Always", "agentCheckinInterval": "900s", "garbageCollectionInterval": "90m",
+            "agentWorkers": {"bundledeployment": "7", "drift": 9}, "agentTLSMode": "system-store",
+            "gitClientTimeout": "1m", "labels": {"a": "b"}, "clientID": "unused", "ignoreClusterRegistrationLabels": true,
+        })),
+        plain(
+            json!({"agentImage": null, "imagePullSecrets": [{"name": "pull"}], "agentCheckinInterval": "1d", "manageAgent": true}),
+        ),
+        Scenario {
+            config: json!({"bootstrap": bootstrap}),
+            arguments: &["--debug", "--debug-level", "2"],
+            env: &[
+                ("FLEET_AGENT_REPLICA_COUNT", "2"),
+                ("FLEET_AGENT_ELECTION_LEASE_DURATION", "90s"),
+                ("CATTLE_WRANGLER_CHECK_GVK_ERROR_MAPPING", "true"),
+            ],
+        },
+        Scenario {
+            config: json!({"bootstrap": {"namespace": "fleet-local", "localAgentDisabled": true}}),
+            arguments: &[],
+            env: &[("FLEET_DEBUG_DISABLE_SECURITY_CONTEXT", "true"), ("FLEET_REGISTRATION_TOKEN_TTL_REQUIRED", "true")],
+        },
+    ]
+}
+
+fn clusters() -> Vec<(String, Value)> {
+    let term = json!({"labelSelector": {"matchLabels": {"b": "2", "a": "1"}}, "topologyKey": "zone"});
+    let requirement = json!({"matchExpressions": [{"key": "zone", "operator": "In", "values": ["b", "a"]}]});
+    let env = json!([
+        {"name": "TEXT", "value": "<a> & \"b\" \u{2028} é: a long line that goes on well past the column at which YAML folds it"},
+        {"name": "EMPTY"}, {"name": "NUMBER", "value": "010"}, {"name": "BOOL", "value": "yes"}, {"name": "LINES", "value": "a\nb\n"},
+        {"name": "CPU", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
+        {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k", "optional": false}}},
+    ]);
+    [
+        ("plain", json!({"agentNamespace": null, "clientID": null})),
+        ("env", json!({"agentEnvVars": env})),
+        ("tolerations", json!({"agentTolerations": [
+            {"key": "a", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0}, {"key": "b", "value": "1"},
+        ]})),
+        ("affinity", json!({"agentAffinity": {
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [requirement]}},
+            "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 5, "podAffinityTerm": term}]},
+        }})),
+        ("resources", json!({"agentResources": {"limits": {"cpu": 1, "memory": "1.5Gi"}, "requests": {"cpu": "0.25"}}, "agentAffinity": {}})),
+        ("host", json!({"hostNetwork": true, "privateRepoURL": "private.example/mirror/", "redeployAgentGeneration": 4})),
+        ("budget", json!({"agentSchedulingCustomization": {"podDisruptionBudget": {"maxUnavailable": "50%"}}, "agentPullSecrets": []})),
+        ("pull", json!({"agentPullSecrets": [{"name": "own"}], "paused": true, "kubeConfigSecretNamespace": WORKSPACE})),
+        ("a-name-so-long-that-every-name-made-from-it-must-be-shortened", json!({})),
+        ("overridden", json!({})),
+    ]
+    .map(|(name, changes)| {
+        let mut spec = json!({"clientID": format!("id-{name}")});
+        merge(&mut spec, changes);
+        (name.to_owned(), spec)
+    })
+    .into()
+}
+
+fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMap<String, Value> {
+    bed.reset();
+    fleet.install(bed);
+    bed.fleet_deployment(NEWEST, json!({}), json!([{"key": "control-plane", "operator": "Exists"}]));
+    bed.configure(scenario.config.clone());
+    bed.management.add("Secret", "cattle-fleet-system/pull", json!({"stringData": {"key": "value"}}));
+    bed.management.add("ServiceAccount", "cattle-fleet-system/fleet-controller-bootstrap", json!({}));
+    bed.management.add(
+        "ClusterRoleBinding",
+        "bootstrap",
+        json!({
+            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM, "name": "fleet-controller-bootstrap"}],
+        }),
+    );
+    let prepared = |mut command: Command| {
+        command.args(scenario.arguments).envs(scenario.env.iter().copied());
+        command
+    };
+    let _fleet = is_fleet.then(|| Process::start("fleet", &mut prepared(fleet.agent_management_command(bed))));
+    let _ours = (!is_fleet).then(|| bed.operator_from(prepared(bed.run_command(&[]))));
+    let _agents = (bed.agents(), Kubelet::simulating(&bed.management));
+    // The PriorityClass has one name per cluster, and Fleet deletes it with each import. So it comes last.
+    let priority = json!({"clientID": "id-priority", "agentSchedulingCustomization": {
+        "priorityClass": {"value": 7, "preemptionPolicy": "Never"}, "podDisruptionBudget": {"minAvailable": "1"},
+    }});
+    for batch in [clusters(), vec![("priority".to_owned(), priority)]] {
+        for (name, spec) in &batch {
+            let own = json!({"apiServerURL": bed.other_url(), "apiServerCA": bed.management.ca.repeat(2)});
+            bed.kubeconfig_secret(name, if name == "overridden" { own } else { json!({}) });
+            let mut cluster = json!({"kubeConfigSecret": format!("{name}-kubeconfig"), "agentNamespace": name});
+            merge(&mut cluster, spec.clone());
+            let labels = (name != "plain").then(|| json!({"tier": "edge", "provider.cattle.io/x": "y"}));
+            bed.management.add(
+                "Cluster",
+                &format!("{WORKSPACE}/{name}"),
+                json!({"metadata": {"labels": labels}, "spec": cluster}),
+            );
+        }
+        batch.iter().for_each(|(name, _)| wait_for_check_in(bed, name));
+        wait_until_fleet_rests(bed);
+    }
+    let labels = json!({"tier": "own", "management.cattle.io/x": "y"});
+    let credential = Enrolment::request(&bed.token("join"), "self-registered", &labels).unwrap().wait();
+    until("it checks in", || credential.check_in(SYSTEM));
+    wait_until_fleet_rests(bed);
+    snapshot(bed)
+}
+
+fn snapshot(bed: &Bed) -> BTreeMap<String, Value> {
+    let mut objects = Vec::new();
+    for (place, plane, kinds) in
+        [("management", &bed.management, MANAGEMENT_KINDS), ("downstream", &bed.downstream, DOWNSTREAM_KINDS)]
+    {
+        for kind in kinds.split_whitespace() {
+            let is_builtin = |object: &Value| object.name().starts_with("system:") || object.key().starts_with("kube-");
+            objects.extend(
+                plane
+                    .list(kind, "")
+                    .into_iter()
+                    .filter(|o| !is_builtin(o))
+                    .map(|object| (format!("{place} {kind}"), object)),
+            );
+        }
+    }
+    // Random names and IDs give way to what they stand for, longest first.
+    let mut aliases: Vec<(String, String)> = Vec::new();
+    for (kind, object) in &objects {
+        let annotations = object.at("/metadata/annotations");
+        if kind.ends_with("clusterregistrations") {
+            aliases.push((object.name().to_owned(), format!("request-of-{}", object.text("/status/clusterName"))));
+        } else if kind.ends_with("clusters") && object.text("/spec/clientID").len() == 54 {
+            aliases.push((object.text("/spec/clientID").to_owned(), "CLIENT-ID".to_owned()));
+        } else if object["type"] == "fleet.cattle.io/agent-credential" {
+            aliases.push((object.name().to_owned(), format!("credential-of-{}", object.secret("clusterName"))));
+        } else if let Some(owner) = annotations["objectset.rio.cattle.io/owner-name"]
+            .as_str()
+            .filter(|_| object.name().len() > 40 && !kind.ends_with("bundles") && kind != "management secrets")
+        {
+            let part = if object.namespace() == REGISTRATION { "creds" } else { kind.rsplit(' ').next().unwrap() };
+            aliases.push((object.name().to_owned(), format!("{owner}-{part}")));
+        }
+        if annotations["objectset.rio.cattle.io/id"] == "cluster-registration" {
+            aliases.push((
+                object.at("/metadata/labels")["objectset.rio.cattle.io/hash"].text("").to_owned(),
+                "SET-HASH".to_owned(),
+            ));
+        }
+    }
+    aliases.sort_by_key(|(from, _)| std::cmp::Reverse(from.len()));
+    let mut fields = BTreeMap::new();
+    for (kind, object) in objects {
+        let text = json!([format!("{kind} {}", object.key()), readable(object)]).to_string();
+        let text = aliases.iter().fold(text, |text, (from, to)| text.replace(from, to));
+        let [key, object]: [Value; 2] = serde_json::from_str(&text).unwrap();
+        flatten(format!("{} ", key.text("")), &object, &mut fields);
+    }
+    fields
+}
+
+/// Decodes Secrets and the agent's config, so that they are compared by meaning.
+fn readable(mut object: Value) -> Value {
+    let is_secret = object["type"].is_string();
+    for (key, value) in object.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
+        let text = if is_secret { value.decoded("") } else { value.text("").to_owned() };
+        *value = if ["values", "value", "config", "kubeconfig"].contains(&&**key) { yaml(&text) } else { text.into() };
+    }
+    if let Some(conditions) = object.pointer_mut("/status/conditions") {
+        *conditions = conditions.items("").iter().map(|c| (c.text("/type").to_owned(), c["status"].clone())).collect();
+    }
+    if object.at("/spec/template").is_object() || object.at("/spec/selector").is_object() {
+        object["status"] = Value::Null;
+    }
+    object
+}
+
+fn flatten(path: String, value: &Value, fields: &mut BTreeMap<String, Value>) {
+    let is_masked = ["uid", "service-account.uid", "token", "clientRandom", "creationTimestamp", "lastSeen", "expires"];
+    let is_ignored = ["managedFields", "resourceVersion", "generation", "revision", "legacy-token-last-used"];
+    let name = path.rsplit('/').next().unwrap_or_default();
+    match value {
+        _ if is_ignored.contains(&name) || value.is_null() => {}
+        _ if is_masked.contains(&name) => drop(fields.insert(path, "MASKED".into())),
+        Value::Object(entries) if !entries.is_empty() => {
+            entries.iter().for_each(|(key, value)| flatten(format!("{path}/{key}"), value, fields))
+        }
+        Value::Array(items) if !items.is_empty() => {
+            items.iter().enumerate().for_each(|(at, value)| flatten(format!("{path}/{at}"), value, fields))
+        }
+        _ => drop(fields.insert(path, value.clone())),
+    }
+}
+
+#[test]
+fn fleet_and_the_operator_leave_the_same_objects() {
+    let fleet = Fleet::version(NEWEST);
+    let bed = fleet.bed(BINARY);
+    let (mut unexplained, mut explained, mut compared) = (Vec::new(), BTreeSet::new(), 0);
+    for (number, scenario) in scenarios().iter().enumerate() {
+        let [theirs, ours] = [true, false].map(|is_fleet| run(&bed, &fleet, scenario, is_fleet));
+        compared += theirs.len();
+        for field in theirs.keys().chain(ours.keys()).collect::<BTreeSet<_>>() {
+            if theirs.get(field) == ours.get(field) {
+                continue;
+            }
+            match DELIBERATE.iter().find(|(object, part)| field.contains(object) && field.contains(part)) {
+                Some(difference) => drop(explained.insert(difference)),
+                None => unexplained.push(format!(
+                    "scenario {number}: {field}: Fleet {}, ours {}",
+                    json!(theirs.get(field)),
+                    json!(ours.get(field))
+                )),
+            }
+        }
+    }
+    println!("compared {compared} fields of {} Clusters", scenarios().len() * (clusters().len() + 2));
+    assert!(unexplained.is_empty(), "{}", unexplained.join("\n"));
+    assert_eq!(explained.len(), DELIBERATE.len(), "only these differences are left: {explained:?}");
+}

@@ -1,0 +1,29 @@
+//! The operator beside real Fleet processes. `make interop` runs these, with the binaries in `FLEET_BIN`.
+
+mod agents;
+mod differential;
+mod switching;
+
+use bed::{Bed, Json as _, until};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_fleet-agent-operator");
+const NEWEST: &str = "v0.16.1";
+const BETWEEN: &str = "v0.13.15";
+const OLDEST: &str = "v0.10.2";
+
+fn wait_for_check_in(bed: &Bed, cluster: &str) {
+    until(&format!("{cluster} checks in"), || bed.cluster(cluster).at("/status/agent/lastSeen").is_string());
+}
+
+/// Waits until Fleet's agent management has been quiet for a while. It has no queue to look into.
+fn wait_until_fleet_rests(bed: &Bed) {
+    let audits = [bed.management.audit(), bed.downstream.audit()];
+    let (mut count, mut since) = (0, std::time::Instant::now());
+    until("Fleet rests", || {
+        let writes = audits.iter().flat_map(|audit| audit.all()).filter(|request| request.is_write()).count();
+        if std::mem::replace(&mut count, writes) != writes {
+            since = std::time::Instant::now();
+        }
+        since.elapsed().as_secs() >= 6
+    });
+}
