@@ -1,5 +1,5 @@
 # Every target that runs Kubernetes finds its programs through TEST_BIN.
-WITH_TOOLS = TEST_BIN=$$(scripts/install-tools) && export TEST_BIN &&
+WITH_TOOLS = TEST_BIN=$$(scripts/install-tools $@) && export TEST_BIN &&
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 
 .PHONY: demo test interop lint generate

@@ -14,9 +14,10 @@ impl From<serde_yaml::Error> for SyntaxError {
         if !message.contains(['"', '`']) {
             return Self(message);
         }
+        let fault = if message.contains("duplicate entry") { "a key is repeated" } else { "unexpected content" };
         Self(match error.location() {
-            Some(at) => format!("unexpected content at line {} column {}", at.line(), at.column()),
-            None => "unexpected content".to_owned(),
+            Some(at) => format!("{fault} at line {} column {}", at.line(), at.column()),
+            None => fault.to_owned(),
         })
     }
 }
@@ -39,8 +40,24 @@ pub fn parse_all(text: &str) -> Result<Vec<Value>, SyntaxError> {
     Ok(documents)
 }
 
+/// Like [`parse_all`], for files that people edit: it refuses a repeated key, and follows `<<`.
+pub fn parse_unambiguous(text: &str) -> Result<Vec<Value>, SyntaxError> {
+    let strictly = |document| {
+        let mut value = serde_yaml::Value::deserialize(document)?;
+        value.apply_merge()?;
+        Ok(Value::deserialize(value)?)
+    };
+    let text = text.trim_start_matches('\u{feff}');
+    match serde_yaml::Deserializer::from_str(text).map(strictly).collect::<Result<Vec<_>, SyntaxError>>() {
+        Ok(documents) => Ok(documents.into_iter().filter(|document| !document.is_null()).collect()),
+        Err(error) if error.0.contains("repeated") || !text.trim_start().starts_with(['{', '[']) => Err(error),
+        // It may be JSON that YAML refuses, such as several objects in a row.
+        Err(_) => parse_all(text),
+    }
+}
+
 /// Writes a value as block YAML, with struct fields in their declared order.
-#[allow(dead_code)]
+
 pub fn to_string(value: &impl Serialize) -> String {
     serde_yaml::to_string(value).unwrap_or_default()
 }

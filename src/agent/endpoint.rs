@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
-use crate::digest::Digest;
+use crate::{digest::Digest, json::JsonExt};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "kebab-case")]
@@ -20,6 +20,13 @@ pub struct Endpoint {
     pub url: String,
     /// PEM, or empty.
     pub ca: String,
+}
+
+impl Endpoint {
+    /// What a kubeconfig Secret or a bootstrap Secret names.
+    pub fn of_secret(secret: &serde_json::Value) -> Self {
+        Self { url: secret.secret_text("apiServerURL"), ca: secret.secret_text("apiServerCA") }
+    }
 }
 
 /// A URL in the form in which it is compared.

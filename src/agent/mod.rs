@@ -6,6 +6,7 @@ pub mod bundle;
 pub mod compare;
 pub mod describe;
 pub mod endpoint;
+pub mod hand_back;
 pub mod health;
 pub mod observed;
 pub mod plan;

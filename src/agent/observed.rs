@@ -171,9 +171,7 @@ impl<'a> Access<'a> {
     }
 
     fn from_bootstrap(secret: &'a Value) -> Self {
-        let entry = |key| secret.secret_text(key);
-        let endpoint = Endpoint { url: entry("apiServerURL"), ca: entry("apiServerCA") };
-        Self { secret, endpoint, token: entry("token"), cluster: None }
+        Self { secret, endpoint: Endpoint::of_secret(secret), token: secret.secret_text("token"), cluster: None }
     }
 
     /// Reads the token's own claims. They are not verified, and only tell where to look.

@@ -29,6 +29,24 @@ const MAX_VALUE_BYTES: usize = 2000;
 pub const UP_TO_DATE: &str = "UpToDate";
 pub const APPLYING: &str = "Applying";
 
+/// How much a state calls for attention, most first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    Troubled,
+    Passing,
+    Fine,
+}
+
+impl Urgency {
+    pub fn of(state: &str) -> Self {
+        match state {
+            READY | UP_TO_DATE | "Skipped" | "Disabled" => Self::Fine,
+            APPLYING | "Registering" | "Paused" | "Held" | "Differs" => Self::Passing,
+            _ => Self::Troubled,
+        }
+    }
+}
+
 /// How an agent stands against its settings.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Standing {
@@ -137,7 +155,7 @@ impl Findings {
     }
 
     pub fn is_troubled(&self) -> bool {
-        self.standing.problem().is_some() || self.is_unhealthy()
+        Urgency::of(self.state()) == Urgency::Troubled
     }
 
     pub fn conditions(&self, now: Timestamp) -> Vec<Condition> {
@@ -236,13 +254,14 @@ fn with_past(change: &Change, old: &FleetAgentStatus, settings: &[Setting]) -> C
 
 /// A change in one line, for Events and commands.
 pub fn summary(change: &Change) -> String {
-    let reason = |reason: &ChangeReason| {
-        let sources = match (&reason.old_source, &reason.new_source) {
-            (Some(old), Some(new)) if old != new => format!(" (from {new}, was {old})"),
-            (_, Some(new)) => format!(" (from {new})"),
-            _ => String::new(),
-        };
-        format!("{}: {}{sources}", reason.field, reason.detail)
+    change.reasons.iter().map(reason_summary).collect::<Vec<_>>().join("; ")
+}
+
+pub fn reason_summary(reason: &ChangeReason) -> String {
+    let sources = match (&reason.old_source, &reason.new_source) {
+        (Some(old), Some(new)) if old != new => format!(" (from {new}, was {old})"),
+        (_, Some(new)) => format!(" (from {new})"),
+        _ => String::new(),
     };
-    change.reasons.iter().map(reason).collect::<Vec<_>>().join("; ")
+    format!("{}: {}{sources}", reason.field, reason.detail)
 }

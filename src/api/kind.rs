@@ -71,6 +71,10 @@ impl Kind {
         self.api_version().split_once('/').map_or("v1", |(_, version)| version)
     }
 
+    pub fn is_ours(self) -> bool {
+        self.group() == Self::FleetAgent.group()
+    }
+
     pub fn plural(self) -> String {
         let singular = self.name().to_ascii_lowercase();
         match singular.strip_suffix('y') {

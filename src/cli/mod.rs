@@ -1,12 +1,19 @@
 //! The command line: one file per command.
 
 mod connection;
+mod explain;
+mod files;
+mod fleet_view;
+mod output;
+mod plan;
 mod release;
+mod render;
 mod run;
+mod status;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory as _, Parser, Subcommand};
 
 use crate::fleet::duration::GoDuration;
 
@@ -26,6 +33,16 @@ enum Command {
     /// Run the operator
     #[command(visible_alias = "agentmanagement")]
     Run(run::Arguments),
+    /// Show the fleet at a glance, with troubled clusters first
+    Status(status::Arguments),
+    /// Show one agent's settings, their sources, and why it last changed
+    Explain(explain::Arguments),
+    /// Show what would be written to which agents and why, writing nothing
+    Plan(plan::Arguments),
+    /// Print an agent's manifests from files, offline
+    Render(render::Arguments),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
     /// Hand the agents back to Fleet, once the operator has stopped
     Release(release::Arguments),
 }
@@ -47,6 +64,16 @@ pub fn main() -> ExitCode {
     let execute = async {
         match cli.command {
             Command::Run(arguments) => run::run(arguments).await,
+            Command::Status(arguments) => status::run(arguments).await,
+            Command::Explain(arguments) => explain::run(arguments).await,
+            Command::Plan(arguments) => plan::run(arguments).await,
+            Command::Render(arguments) => render::run(arguments),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), crate::api::OPERATOR, &mut script);
+                output::print(&String::from_utf8_lossy(&script));
+                Ok(ExitCode::SUCCESS)
+            }
             Command::Release(arguments) => release::run(arguments).await,
         }
     };
@@ -57,7 +84,9 @@ pub fn main() -> ExitCode {
         outcome
     });
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error}");
+        let is_a_request = error.is::<crate::runtime::error::RequestError>();
+        let remedy = if is_a_request { ". Check --kubeconfig, --context and your permissions." } else { "" };
+        output::note(&format!("error: {error}{remedy}"));
         ExitCode::FAILURE
     })
 }

@@ -1,6 +1,6 @@
 //! `run`: the operator. It takes every flag and variable of Fleet's `agentmanagement`.
 
-use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+use std::{cell::RefCell, collections::BTreeMap, net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
 use clap::builder::BoolishValueParser;
 use tokio::{
@@ -12,7 +12,11 @@ use tracing::Level;
 use super::{Error, connection, positive_duration};
 use crate::{
     controllers::{self, Context, Options},
-    fleet::{names, tuning::Tuning, version::Version},
+    fleet::{
+        names,
+        tuning::{Announcement, Tuning},
+        version::Version,
+    },
     runtime::{
         client::WriteGate,
         leadership::{Leadership, Timings},
@@ -78,7 +82,7 @@ pub struct AgentArguments {
     pub allow_exec: Vec<String>,
 }
 
-fn supported_version(text: &str) -> Result<Version, String> {
+pub fn supported_version(text: &str) -> Result<Version, String> {
     let version = text.parse().ok().filter(|version: &Version| version.is_supported());
     version.ok_or_else(|| format!("not a version from {} to {}", Version::OLDEST.minor(), Version::NEWEST))
 }
@@ -112,10 +116,15 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         return Err("--observe writes nothing, so it cannot go with --takeover. Choose one.".into());
     }
     let timings = timings(arguments.fence_duration)?;
-    let (mut tuning, invalid) = Tuning::from_environment(variable);
+    let variables = RefCell::new(BTreeMap::new());
+    let (mut tuning, invalid) = Tuning::from_environment(|name| {
+        variable(name).inspect(|text| drop(variables.borrow_mut().insert(name.to_owned(), text.clone())))
+    });
     invalid.iter().for_each(|name| tracing::warn!("{name} is not a positive duration, and is ignored"));
     tuning.debug = arguments.debug.then_some(arguments.debug_level);
     tuning.disable_bootstrap = arguments.disable_bootstrap;
+    let fleet_version = arguments.agents.fleet_version.map(|version| version.to_string()).unwrap_or_default();
+    let announcement = Announcement { variables: variables.into_inner(), debug: tuning.debug, fleet_version };
     let connection = arguments.connection.connect().await?;
     let options = Options {
         system_namespace: arguments.namespace.clone(),
@@ -141,6 +150,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
 
     let client = connection.client;
     let mut leadership = Leadership::new(&client, &arguments.namespace, timings, arguments.takeover, telemetry.clone());
+    leadership.annotate(Announcement::ANNOTATION, serde_json::to_string(&announcement)?);
     let controllers =
         |gate| tokio::spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
     let operate = async {

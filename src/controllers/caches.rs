@@ -127,12 +127,21 @@ impl Caches {
     /// Waits for the first list of a cache. `on_failure` hears why it is late.
     pub async fn loaded(cache: &dyn AnyCache, mut on_failure: impl FnMut(&str)) {
         let is_loaded = |status: &Status| {
-            if let Status::Failing(why) = status {
+            if let Status::Failing(why) | Status::NotInstalled(why) = status {
                 on_failure(why);
             }
             *status == Status::Loaded
         };
         let _ = cache.status().wait_for(is_loaded).await;
+    }
+
+    /// Waits for one attempt at the first list. Before we are installed, our own kinds count as empty.
+    pub async fn first_attempt(cache: &dyn AnyCache) -> Result<(), String> {
+        match cache.status().wait_for(|status| *status != Status::Loading).await.as_deref() {
+            Ok(Status::NotInstalled(_)) if cache.kind().is_ours() => Ok(()),
+            Ok(Status::Failing(why) | Status::NotInstalled(why)) => Err(why.clone()),
+            _ => Ok(()),
+        }
     }
 
     pub fn member(&self, id: &ObjectId) -> Option<Member> {

@@ -98,11 +98,13 @@ impl Fleet<'_> {
 }
 
 /// Why a reconcile stopped.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Failure {
     /// It will not pass by itself, so the user must hear of it.
+    #[error(transparent)]
     Problem(Problem),
     /// A request to the management cluster that is worth repeating.
+    #[error(transparent)]
     Transient(RequestError),
 }
 

@@ -15,7 +15,7 @@ use futures::future::join_all;
 
 use self::caches::Caches;
 pub use self::context::{Context, Options};
-use crate::{api::Kind, telemetry::health::Readiness};
+use crate::telemetry::health::Readiness;
 
 /// Reconciles that do work at once, per controller. More only queue up in the API server.
 const SLOTS: usize = 16;
@@ -23,13 +23,13 @@ const SLOTS: usize = 16;
 /// Runs until it is dropped.
 pub async fn run(context: Arc<Context>) {
     watches::connect(&context);
-    // Observing is for a trial before anything is installed, so it does without our own kinds.
-    let is_needed = |kind| !context.options.is_observing || kind != Kind::FleetAgent;
-    let caches = || context.caches.all().filter(|cache| is_needed(cache.kind()));
-    let watch = join_all(caches().map(|cache| cache.run(&context.client)));
+    let watch = join_all(context.caches.all().map(|cache| cache.run(&context.client)));
     let work = async {
         let readiness = &context.telemetry.readiness;
-        for cache in caches() {
+        for cache in context.caches.all() {
+            if context.options.is_observing && Caches::first_attempt(cache).await.is_ok() {
+                continue;
+            }
             Caches::loaded(cache, |why| readiness.set(Readiness::NotReady(why.to_owned()))).await;
         }
         readiness.set(Readiness::Ready);

@@ -68,6 +68,27 @@ impl Tuning {
     }
 }
 
+/// The operator's own settings, which its leader puts on its Lease so that commands predict what it does.
+#[derive(Clone, Debug, Default, serde::Deserialize, serde::Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Announcement {
+    pub variables: std::collections::BTreeMap<String, String>,
+    pub debug: Option<i32>,
+    pub fleet_version: String,
+}
+
+impl Announcement {
+    pub const ANNOTATION: &str = "fleet-agent-operator.io/settings";
+
+    pub fn on_lease(lease: &Value) -> Self {
+        serde_json::from_str(lease.annotation(Self::ANNOTATION)).unwrap_or_default()
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        Tuning { debug: self.debug, ..Tuning::from_environment(|name| self.variables.get(name).cloned()).0 }
+    }
+}
+
 fn is_true(text: &str) -> bool {
     matches!(text, "1" | "t" | "T" | "true" | "TRUE" | "True")
 }

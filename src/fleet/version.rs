@@ -41,6 +41,8 @@ pub enum Feature {
     AgentReadsConfigMaps,
     GarbageCollectionStatus,
     LocalClusterTolerations,
+    /// Fleet no longer imports a Cluster anew at each start when its Secret overrides the URL or CA.
+    SecretAwareConfigCheck,
 }
 
 impl Version {
@@ -59,6 +61,7 @@ impl Version {
             Feature::ElectionVariables => (v(12, 0), Self::NEWEST),
             Feature::LocalClusterTolerations => (v(12, 0), Self::NEWEST),
             Feature::AgentTuning => (v(13, 0), Self::NEWEST),
+            Feature::SecretAwareConfigCheck => (v(13, 0), Self::NEWEST),
             Feature::CopyResourcesVariable => (v(14, 0), v(15, ANY_PATCH)),
             Feature::SortedTolerations => (v(14, 1), Self::NEWEST),
             Feature::RecreateOnHostNetwork => (v(14, 2), Self::NEWEST),

@@ -45,6 +45,8 @@ pub enum Status {
     Loading,
     /// The first list has failed so far.
     Failing(String),
+    /// The first list has failed because the CRD is not installed.
+    NotInstalled(String),
     Loaded,
 }
 
@@ -237,7 +239,9 @@ impl<T> Cache<T> {
         let message = format!("cannot watch {}: {cause}.{remedy}", self.kind.plural());
         tracing::warn!("{message}");
         if *self.status.borrow() != Status::Loaded {
-            self.status.send_replace(Status::Failing(message));
+            let is_unknown =
+                matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404);
+            self.status.send_replace(if is_unknown { Status::NotInstalled(message) } else { Status::Failing(message) });
         }
     }
 }
@@ -255,7 +259,7 @@ pub trait AnyCache: Send + Sync {
     fn note(&self, object: &RawObject);
 
     /// Takes in an object whatever its revision, such as one that a user proposes.
-    #[allow(dead_code)]
+
     fn assume(&self, object: &RawObject);
 }
 

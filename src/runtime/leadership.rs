@@ -66,6 +66,10 @@ impl Leadership {
         Self { own, fence, timings, may_seize, gate: WriteGate::default(), telemetry, standing: None }
     }
 
+    pub fn annotate(&mut self, key: &str, text: String) {
+        self.own.annotations[key] = text.into();
+    }
+
     pub fn gate(&self) -> WriteGate {
         self.gate.clone()
     }

@@ -22,13 +22,15 @@ pub struct Lease {
     key: Key,
     identity: String,
     duration: Duration,
+    /// Written when the Lease is taken.
+    pub annotations: Value,
     /// The Lease as last seen, and since when it has looked like that.
     seen: Option<(Value, Instant)>,
 }
 
 impl Lease {
     pub fn new(client: Client, key: Key, identity: String, duration: Duration) -> Self {
-        Self { client, key, identity, duration, seen: None }
+        Self { client, key, identity, duration, annotations: json!({}), seen: None }
     }
 
     fn holder(&self) -> &str {
@@ -79,7 +81,8 @@ impl Lease {
         if !self.is_ours() {
             let spec = self.seen.as_ref().map_or(&Value::Null, |(lease, _)| &lease["spec"]);
             let seized = self.rival().map(|_| spec["leaseDurationSeconds"].to_string());
-            fields["metadata"] = json!({"annotations": {SEIZED_ANNOTATION: seized}});
+            fields["metadata"] = json!({"annotations": self.annotations});
+            fields["metadata"]["annotations"][SEIZED_ANNOTATION] = seized.into();
             fields["spec"]["acquireTime"] = now.into();
             fields["spec"]["leaseTransitions"] = spec["leaseTransitions"].as_i64().map_or(0, |count| count + 1).into();
         }

@@ -158,7 +158,7 @@ pub struct Slot {
 
 impl Slot {
     /// For work outside a queue.
-    #[allow(dead_code)]
+
     pub fn unlimited() -> Self {
         Self { permit: None, slots: Arc::new(Semaphore::new(1)) }
     }

@@ -157,7 +157,9 @@ mod tests {
     #[test]
     fn an_outage_is_counted_whole_but_named_in_part() {
         let metrics = Metrics::default();
-        (0..100).for_each(|n| metrics.census.record(&Key::new("ws", &n.to_string()), facts("Unreachable")));
+        for number in 0..100 {
+            metrics.census.record(&Key::new("ws", &number.to_string()), facts("Unreachable"));
+        }
         let text = metrics.encode();
         assert!(text.contains("fleet_agent_operator_troubled_agents{state=\"Unreachable\"} 100"), "{text}");
         assert_eq!(text.matches("troubled_cluster_info{").count(), MAX_TROUBLED_PER_STATE);

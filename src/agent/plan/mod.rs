@@ -124,6 +124,18 @@ impl Plan {
         self.reasons.iter().map(|reason| reason.kind).max().unwrap_or_default()
     }
 
+    pub fn to_remove(bundle: Option<Write>, downstream: Vec<Write>) -> Self {
+        let mut plan = Self::default();
+        if !downstream.is_empty() {
+            plan.because(ChangeKind::Update, NOT_INSTALLED, "it is to be removed");
+        } else if bundle.is_some() {
+            plan.because(ChangeKind::Update, "bundle", "it is no longer wanted");
+        }
+        plan.send(Target::Management, bundle);
+        plan.downstream(downstream);
+        plan
+    }
+
     fn because(&mut self, kind: ChangeKind, field: &'static str, detail: impl Into<String>) {
         self.reasons.push(Reason { kind, field, detail: detail.into() });
     }

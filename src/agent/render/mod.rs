@@ -57,6 +57,15 @@ pub fn bundled(settings: &Settings, workload_kind: Kind) -> Vec<Value> {
     objects
 }
 
+/// What a first installation creates, but for Secrets.
+pub fn manifests(settings: &Settings) -> Vec<Value> {
+    let is_stateful = !settings.is_imported && settings.version.has(crate::fleet::version::Feature::SplitContainers);
+    let bundled = bundled(settings, if is_stateful { Kind::StatefulSet } else { Kind::Deployment });
+    let own =
+        [Some(namespace(settings)), Some(config_map(settings)), priority_class(settings), disruption_budget(settings)];
+    own.into_iter().flatten().filter(|_| settings.is_imported).chain(bundled).collect()
+}
+
 pub fn namespace(settings: &Settings) -> Value {
     Kind::Namespace.object(&Key::global(&settings.namespace), json!({}))
 }

@@ -1,6 +1,7 @@
 //! One look at an agent: survey it, and send the plan's writes in their order.
 
 use jiff::Timestamp;
+use serde_json::Value;
 
 use super::{
     import_token,
@@ -13,7 +14,10 @@ use crate::{
         plan::{ChangeKind, LEFTOVERS, Plan, Step, Target},
         report::{self, Standing},
     },
-    controllers::context::{Failure, settle},
+    controllers::{
+        Context,
+        context::{Failure, settle},
+    },
     digest::Digest,
     problem::Cause,
     runtime::{error::RequestError, queue::Slot},
@@ -70,32 +74,15 @@ impl Visit<'_, '_> {
             plan = survey.plan(self.inputs, Some(&token));
         }
         for step in &plan.steps {
-            self.send(step, link.as_ref()).await?;
+            let stored = send(context, step, link.as_ref(), self.slot).await?;
+            if step.target == Target::Management {
+                self.bundle = Some(Digest::of_json(&stored["spec"]));
+            }
             if step.target != Target::Rehearsal {
                 self.record(&plan);
             }
         }
         Ok(plan)
-    }
-
-    async fn send(&mut self, Step { target, write }: &Step, link: Option<&Link>) -> Result<(), Failure> {
-        let Some(Link { client, explainer, .. }) = link.filter(|_| *target != Target::Management) else {
-            self.bundle = Some(Digest::of_json(&self.inputs.context.send(write).await?["spec"]));
-            return Ok(());
-        };
-        tracing::debug!("downstream: {write}");
-        let reply = match target {
-            Target::Rehearsal => self.slot.lend(PATIENCE, client.dry_run(write)).await,
-            _ => self.slot.lend(PATIENCE, client.send(write)).await,
-        };
-        reply.map(drop).map_err(|mut error| {
-            if error.is_conflict() || error.is_not_found() || error.is_not_leading() {
-                // Someone else wrote first. The next plan starts from what they left.
-                error.redact(|text| explainer.redact(text));
-                return Failure::Transient(error);
-            }
-            explainer.explain(&error).into()
-        })
     }
 
     fn record(&mut self, plan: &Plan) {
@@ -118,4 +105,25 @@ impl Visit<'_, '_> {
             tracing::info!(change = change.kind, "would change {}", report::summary(&change));
         }
     }
+}
+
+/// Returns the object as it was stored.
+pub async fn send(context: &Context, step: &Step, link: Option<&Link>, slot: &mut Slot) -> Result<Value, Failure> {
+    let Step { target, write } = step;
+    let Some(Link { client, explainer, .. }) = link.filter(|_| *target != Target::Management) else {
+        return Ok(context.send(write).await?);
+    };
+    tracing::debug!("downstream: {write}");
+    let reply = match target {
+        Target::Rehearsal => slot.lend(PATIENCE, client.dry_run(write)).await,
+        _ => slot.lend(PATIENCE, client.send(write)).await,
+    };
+    reply.map_err(|mut error| {
+        if error.is_conflict() || error.is_not_found() || error.is_not_leading() {
+            // Someone else wrote first. The next plan starts from what they left.
+            error.redact(|text| explainer.redact(text));
+            return Failure::Transient(error);
+        }
+        explainer.explain(&error).into()
+    })
 }

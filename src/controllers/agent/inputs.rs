@@ -90,7 +90,7 @@ impl SecretFacts {
         Self {
             key: Key::of(secret),
             revision: secret.text("/metadata/resourceVersion").parse().unwrap_or_default(),
-            endpoint: Endpoint { url: secret.secret_text("apiServerURL"), ca: secret.secret_text("apiServerCA") },
+            endpoint: Endpoint::of_secret(secret),
             referenceable_from: secret.label(keys::REFERENCEABLE_FROM).into(),
             server: parse_kubeconfig(context, secret)
                 .map(|kubeconfig| Digest::of(kubeconfig.server()))

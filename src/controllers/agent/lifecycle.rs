@@ -10,10 +10,9 @@ use super::{
     survey::{Link, PATIENCE},
 };
 use crate::{
-    agent::plan::removal,
+    agent::plan::Plan,
     api::{Key, Kind, Write, cluster::Cluster},
     controllers::{Context, context::Failure},
-    downstream::observe::Observer,
     fleet::{keys, names, objectset},
     json::JsonExt,
     problem::{Cause, Problem},
@@ -75,13 +74,11 @@ pub fn check_client_id(context: &Context, cluster: &Cluster, memory: &mut Memory
     ))
 }
 
-pub async fn remove_bundle(context: &Context, cluster: &Key) -> Result<(), RequestError> {
+pub fn bundle_removal(context: &Context, cluster: &Key) -> Option<Write> {
     let key = cluster.sibling(&names::agent_bundle(cluster.name()));
     let is_ours = context.last_good_fleet().is_ok_and(|fleet| !fleet.config.leave_bundles_alone);
-    if let Some(bundle) = context.caches.bundles.get(&key).filter(|bundle| is_ours && !bundle.is_deleting) {
-        context.send(&Write::delete_by_uid(Kind::Bundle.id(&key), &bundle.uid)).await?;
-    }
-    Ok(())
+    let bundle = context.caches.bundles.get(&key).filter(|bundle| is_ours && !bundle.is_deleting)?;
+    Some(Write::delete_by_uid(Kind::Bundle.id(&key), &bundle.uid))
 }
 
 /// Removes what no owner reference covers. The cache may lag, so the Cluster's absence is confirmed first.
@@ -92,44 +89,44 @@ pub async fn clean_up(context: &Context, cluster: &Key) -> Result<(), RequestErr
     if (namespaces.is_empty() && !has_bundle) || context.read(&Kind::Cluster.id(cluster)).await?.is_some() {
         return Ok(());
     }
-    remove_bundle(context, cluster).await?;
+    if let Some(write) = bundle_removal(context, cluster) {
+        context.send(&write).await?;
+    }
     for (key, namespace) in namespaces {
         context.send(&Write::delete_by_uid(Kind::Namespace.id(&key), &namespace.uid)).await?;
     }
     Ok(())
 }
 
-/// `localAgentDisabled`: removes the agent, but only from the very cluster that we run in.
-pub async fn remove_local_agent(
+/// For a Cluster that is to have no agent of ours. A skipped one only loses its Bundle. With
+/// `localAgentDisabled` the agent goes too, but only from the very cluster that we run in.
+pub async fn plan_without_agent(
     context: &Context,
     cluster: &Cluster,
     memory: &mut Memory,
     slot: &mut Slot,
-) -> Result<(), Failure> {
-    remove_bundle(context, &cluster.key).await?;
+) -> Result<(Plan, Option<Link>), Failure> {
+    let bundle = bundle_removal(context, &cluster.key);
     let status = cluster.status();
-    if status["agentDeployedGeneration"].is_null() && status.text("/agent/namespace").is_empty() {
-        return Ok(());
+    let has_agent = !status["agentDeployedGeneration"].is_null() || !status.text("/agent/namespace").is_empty();
+    if cluster.is_skipped() || !has_agent {
+        return Ok((Plan::to_remove(bundle, Vec::new()), None));
     }
     let mut inputs = Inputs::gather(context, cluster, memory).await?;
-    let Some(Link { client, explainer, .. }) = Link::open(&mut inputs, slot).await? else { return Ok(()) };
-    let (marker, own) = (Kind::Namespace.named("", "kube-system"), Key::global("kube-system"));
+    let Some(link) = Link::open(&mut inputs, slot).await? else {
+        return Ok((Plan::to_remove(bundle, Vec::new()), None));
+    };
+    let marker = Kind::Namespace.named("", "kube-system");
     let namespace = Some(status.text("/agent/namespace")).filter(|seen| names::is_dns_label(seen));
     let namespace = namespace.unwrap_or(&inputs.settings.namespace);
-    let remove = async {
-        let theirs = client.get(&marker).await?;
-        if theirs.zip(context.caches.namespaces.get(&own)).is_none_or(|(theirs, ours)| *theirs.uid() != *ours.uid) {
+    let look = async {
+        let (theirs, ours) = (link.client.get(&marker).await?, context.caches.namespaces.get(&marker.key));
+        if theirs.zip(ours).is_none_or(|(theirs, ours)| *theirs.uid() != *ours.uid) {
             tracing::warn!("the local Cluster's kubeconfig leads to another cluster, so the agent there stays");
-            return Ok(());
+            return Ok(Vec::new());
         }
-        let mut observer = Observer::new(&client);
-        observer.read_agent(namespace, true).await?;
-        if observer.live.agent(namespace).belongs_to(&cluster.key, &cluster.client_id) {
-            for write in removal(&observer.live, namespace) {
-                client.send(&write).await?;
-            }
-        }
-        Ok(())
+        link.removal(cluster, namespace).await
     };
-    Ok(slot.lend(PATIENCE, remove).await.map_err(|error| explainer.explain(&error))?)
+    let writes = slot.lend(PATIENCE, look).await.map_err(|error| link.explainer.explain(&error))?;
+    Ok((Plan::to_remove(bundle, writes), Some(link)))
 }

@@ -1,6 +1,7 @@
 //! The Cluster controller: gather the inputs, look at the agent if there is cause, and report.
 
 mod apply;
+pub mod forecast;
 mod import_token;
 mod inputs;
 mod lifecycle;
@@ -83,7 +84,9 @@ impl Pass<'_> {
         let is_observing = context.options.is_observing;
         if cluster.is_skipped() {
             if !is_observing {
-                lifecycle::remove_bundle(context, &cluster.key).await?;
+                if let Some(write) = lifecycle::bundle_removal(context, &cluster.key) {
+                    context.send(&write).await?;
+                }
             }
             return self.report_without_settings(cluster, Standing::Skipped, Progress::default()).await;
         }
@@ -111,7 +114,11 @@ impl Pass<'_> {
 
     async fn disable(&mut self, cluster: &Cluster, namespace: Option<&str>) -> Result<Option<Duration>, Failure> {
         if !self.context.options.is_observing {
-            lifecycle::remove_local_agent(self.context, cluster, &mut self.memory, &mut self.slot).await?;
+            let (plan, link) =
+                lifecycle::plan_without_agent(self.context, cluster, &mut self.memory, &mut self.slot).await?;
+            for step in &plan.steps {
+                apply::send(self.context, step, link.as_ref(), &mut self.slot).await?;
+            }
         }
         let progress = Progress { namespace, has_no_agent: true, ..Progress::default() };
         self.report_without_settings(cluster, Standing::Disabled, progress).await.map_err(Failure::Transient)
@@ -157,7 +164,7 @@ impl Pass<'_> {
             memory.last = vouches.then(|| Look::spared(signs, interval));
         }
         if let Some(last) = &mut memory.last
-            && !(last.was_spared && !context.agents.rivals_of(key).is_empty())
+            && (!last.was_spared || context.agents.rivals_of(key).is_empty())
             && last.still_holds(signs)
         {
             last.or_after(interval);

@@ -14,11 +14,11 @@ use crate::{
         bundle::LiveBundle,
         endpoint::TlsMode,
         observed::{Access, LiveAgent, Observed},
-        plan::{Plan, Situation, plan},
+        plan::{Hold, Plan, Situation, plan, removal},
         render::TokenValues,
         settings::Source,
     },
-    api::{Key, Kind},
+    api::{Key, Kind, Write, cluster::Cluster},
     controllers::{Context, context::Failure, members},
     digest::Digest,
     downstream::{observe::Observer, trouble::Explainer},
@@ -63,6 +63,14 @@ impl Link {
         };
         let (client, found) = slot.lend(FIRST_CONTACT, contact).await?;
         Ok(Some(Self { client, explainer, first_reply: Some(found) }))
+    }
+
+    /// The writes that remove the Cluster's agent from a namespace. Another Cluster's stays.
+    pub async fn removal(&self, cluster: &Cluster, namespace: &str) -> Result<Vec<Write>, RequestError> {
+        let mut observer = Observer::new(&self.client);
+        observer.read_agent(namespace, true).await?;
+        let is_its_own = observer.live.agent(namespace).belongs_to(&cluster.key, &cluster.client_id);
+        Ok(if is_its_own { removal(&observer.live, namespace) } else { Vec::new() })
     }
 
     async fn observe(&mut self, inputs: &Inputs<'_>) -> Result<Observed, RequestError> {
@@ -147,6 +155,10 @@ impl Survey {
     }
 
     pub fn plan(&self, inputs: &Inputs, token: Option<&TokenValues>) -> Plan {
+        self.plan_with(inputs, token, inputs.hold().as_slice())
+    }
+
+    pub fn plan_with(&self, inputs: &Inputs, token: Option<&TokenValues>, holds: &[Hold]) -> Plan {
         let workspace = inputs.context.caches.namespaces.get(&Key::global(inputs.cluster.key.namespace()));
         let bundle_owner = workspace.as_ref().filter(|w| !w.is_deleting && !inputs.fleet.config.leave_bundles_alone);
         plan(Situation {
@@ -156,7 +168,7 @@ impl Survey {
             status: &inputs.cluster.status(),
             is_paused: inputs.is_paused(),
             is_silent: inputs.is_silent(),
-            hold: inputs.hold(),
+            hold: holds.first().copied(),
             bundle_owner: bundle_owner.map(|workspace| &*workspace.uid),
             bundle: self.bundle.as_ref(),
             bundle_deployment: inputs.bundle_deployment().as_deref(),

@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 use crate::{Api, Bed, Json, Kubelet, Plane, Process, SYSTEM, documents, scratch_dir, until};
 
 /// The defaults of Fleet's chart, which its binary does not have built in.
-const CHART_ENVIRONMENT: [(&str, &str); 4] = [
+const CHART_ENVIRONMENT: [(&str, &str); 7] = [
+    ("CATTLE_ELECTION_LEASE_DURATION", "30s"),
+    ("CATTLE_ELECTION_RETRY_PERIOD", "10s"),
+    ("CATTLE_ELECTION_RENEW_DEADLINE", "25s"),
     ("FLEET_AGENT_ELECTION_LEASE_DURATION", "30s"),
     ("FLEET_AGENT_ELECTION_RETRY_PERIOD", "10s"),
     ("FLEET_AGENT_ELECTION_RENEW_DEADLINE", "25s"),

@@ -17,8 +17,10 @@ use serde_json::{Value, json};
 
 use crate::{Api, Credential, Enrolment, Json, yaml};
 
-/// Starts a pod's agent. What it returns is called again and again, and dropped when the pod goes.
-pub type Runtime = Box<dyn Fn(&Value) -> Box<dyn FnMut()> + Send>;
+/// Called again and again, and dropped when its pod goes.
+type Agent = Box<dyn FnMut()>;
+/// Starts a pod's agent.
+pub type Runtime = Box<dyn Fn(&Value) -> Agent + Send>;
 
 /// Stops when dropped, and all its agents with it.
 pub struct Kubelet {
@@ -78,7 +80,7 @@ impl Drop for Kubelet {
 fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
     let mut seen = BTreeSet::new();
     // One per namespace, as the real agents elect a leader.
-    let mut agents: BTreeMap<String, (String, Box<dyn FnMut()>)> = BTreeMap::new();
+    let mut agents: BTreeMap<String, (String, Agent)> = BTreeMap::new();
     while !shared.is_stopping.load(Ordering::Relaxed) {
         let (started, mut new) = (Instant::now(), Vec::new());
         if let Ok(mut pods) = api.try_list("pods", "?labelSelector=app%3Dfleet-agent") {
@@ -188,9 +190,7 @@ impl Simulation {
         }
         let bootstrap = self.read("secrets", "fleet-agent-bootstrap")?;
         let values: Value = bootstrap["data"].as_object()?.keys().map(|key| (key, bootstrap.secret(key))).collect();
-        // Some agents crash here for good without the map.
-        let labels = Some(&config["labels"]).filter(|labels| labels.is_object())?;
-        let enrolment = Enrolment::request(&values, config.text("/clientID"), labels).ok()?;
+        let enrolment = Enrolment::request(&values, config.text("/clientID"), &config["labels"]).ok()?;
         Some(Stage::Registering(enrolment, Instant::now() + Duration::from_secs(20)))
     }
 }

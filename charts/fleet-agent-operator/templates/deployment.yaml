@@ -1,0 +1,77 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "operator.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels:
+      {{- include "operator.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- merge (include "operator.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations: {{ toJson .Values.podAnnotations }}
+    spec:
+      serviceAccountName: {{ include "operator.name" . }}
+      {{- include "operator.pod" . | nindent 6 }}
+      affinity: {{ toJson .Values.affinity }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "operator.selector" . | nindent 14 }}
+      containers:
+        - name: operator
+          {{- include "operator.container" . | nindent 10 }}
+          args:
+            - run
+            - --{{ .Values.mode }}
+            - --namespace={{ .Values.fleet.namespace }}
+            - --repair-interval={{ .Values.repairInterval }}
+            - --fence-duration={{ .Values.fenceDuration }}
+            - --log-level={{ .Values.log.level }}
+            - --log-format={{ .Values.log.format }}
+            {{- with .Values.fleet.version }}
+            - --fleet-version={{ . }}
+            {{- end }}
+            {{- if not .Values.fleet.bootstrap }}
+            - --disable-bootstrap
+            {{- end }}
+            {{- if .Values.metrics.perCluster }}
+            - --cluster-metrics
+            {{- end }}
+            {{- range .Values.allowExec }}
+            - {{ printf "--allow-exec=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: OPERATOR_LISTEN
+              value: "{{ .Values.metrics.host }}:{{ .Values.metrics.port }}"
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 5
+{{- if gt (int .Values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "operator.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "operator.selector" . | nindent 6 }}
+{{- end }}

@@ -1,0 +1,56 @@
+{{- /* Runs `release` after an uninstall, or after an upgrade back to observing. The operator's own RBAC is gone by then. */}}
+{{- $name := printf "%s-release" (include "operator.name" .) }}
+{{- $annotations := dict
+  "helm.sh/hook" (ternary "post-delete" "post-upgrade,post-rollback" (eq .Values.mode "takeover"))
+  "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  annotations: {{ toJson $annotations }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  annotations: {{ toJson $annotations }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [fleet-agent-operator, fleet-agentmanagement-lock]
+    verbs: [get, patch]
+  # To take our finalizer off.
+  - apiGroups: [fleet.cattle.io]
+    resources: [clusters]
+    verbs: [get, list, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  annotations: {{ toJson $annotations }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "operator.labels" . | nindent 4 }}
+  annotations: {{ merge (dict "helm.sh/hook-weight" "1") $annotations | toJson }}
+spec:
+  backoffLimit: 2
+  activeDeadlineSeconds: 280
+  template:
+    spec:
+      serviceAccountName: {{ $name }}
+      restartPolicy: Never
+      {{- include "operator.pod" . | nindent 6 }}
+      containers:
+        - name: release
+          {{- include "operator.container" . | nindent 10 }}
+          args: [release, --namespace={{ .Values.fleet.namespace }}]

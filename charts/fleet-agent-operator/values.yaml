@@ -1,0 +1,86 @@
+# observe:  log and export what would change, with read-only RBAC. Fleet goes on managing the agents.
+# takeover: manage the agents, and keep Fleet's own agent management on standby.
+mode: observe
+
+image:
+  # Put before the repository, such as the host of an air-gapped mirror.
+  registry: ""
+  # Required: no image is published, so build and push your own.
+  repository: ""
+  # The chart's appVersion if empty.
+  tag: ""
+  # sha256:..., which wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+# A list of {name: ...}, for the operator and its hand-back Job.
+imagePullSecrets: []
+
+fleet:
+  # Where Fleet is installed.
+  namespace: cattle-fleet-system
+  # The version whose manifest agents get, such as v0.16. That of the agent image's tag if empty.
+  version: ""
+  # false leaves the local Cluster to someone else. Fleet's own --disable-bootstrap is followed too.
+  bootstrap: true
+
+# How often each imported agent is checked when nothing suggests a change.
+repairInterval: 10m
+# How long Fleet stays on standby after the operator has stopped.
+fenceDuration: 30m
+# Credential plugins that downstream kubeconfigs may run. They must be in the image.
+allowExec: []
+log:
+  level: info
+  format: json
+extraArgs: []
+extraEnv: []
+
+# With two, one stands by, and a PodDisruptionBudget keeps one running.
+replicas: 1
+resources:
+  requests:
+    cpu: 50m
+    memory: 64Mi
+  limits:
+    memory: 512Mi
+# kubernetes.io/os is always linux.
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+serviceAccount:
+  annotations: {}
+
+metrics:
+  # Use "[::]" on an IPv6-only cluster.
+  host: 0.0.0.0
+  port: 8090
+  # One series for every Cluster.
+  perCluster: false
+  # These two need the Prometheus Operator's CRDs.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Where your team reads docs/runbooks.md. Alerts link to its sections.
+    runbookURL: docs/runbooks.md
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    # The release's if empty.
+    namespace: ""
+    labels:
+      grafana_dashboard: "1"
+
+networkPolicy:
+  # Admits only the metrics port.
+  enabled: false
+  # Who may scrape, as NetworkPolicy peers. Everyone if empty.
+  from: []
+  # Egress rules. They must allow DNS and every cluster's API. Unrestricted if empty.
+  egress: []

@@ -1,0 +1,243 @@
+//! Reads Kubernetes objects from files as people save them.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use serde_json::Value;
+
+use super::output;
+use crate::{
+    api::{Kind, ObjectId, RawObject},
+    fleet::names,
+    json::{self, JsonExt},
+    yaml,
+};
+
+/// Room for `kubectl get -o yaml` of several thousand Clusters.
+const MAX_BYTES: u64 = 64 << 20;
+const KINDS: [Kind; 4] = [Kind::Cluster, Kind::ConfigMap, Kind::Secret, Kind::Deployment];
+
+/// Where objects that name no namespace belong.
+pub struct Namespaces<'a> {
+    pub system: &'a str,
+    pub workspace: Option<&'a str>,
+}
+
+/// `-` is standard input. A folder stands for its YAML and JSON files.
+pub fn read(paths: &[PathBuf], namespaces: &Namespaces) -> Result<Vec<Value>, String> {
+    let mut objects: Vec<(String, Value)> = Vec::new();
+    let mut places = std::collections::HashMap::new();
+    for path in paths {
+        let before = objects.len();
+        for file in expand(path).map_err(|error| unreadable(path, error))? {
+            let name = if file == Path::new("-") { "standard input".to_owned() } else { file.display().to_string() };
+            objects.extend(parse(&name, &load(&file).map_err(|error| unreadable(&file, error))?, namespaces)?);
+        }
+        if objects.len() == before {
+            let kinds = "a Cluster, a Secret, an AgentPolicy, or the fleet-controller ConfigMap or Deployment";
+            return Err(format!("{}: it holds nothing that concerns an agent. Give {kinds}.", path.display()));
+        }
+    }
+    for (place, object) in &objects {
+        if let Some((first, _)) =
+            places.insert(ObjectId::of(object), (place, object)).filter(|(_, other)| *other != object)
+        {
+            return Err(format!(
+                "{place}: {} differs from the one in {first}. Keep one of them.",
+                ObjectId::of(object)
+            ));
+        }
+    }
+    let mut seen = std::collections::HashSet::new();
+    Ok(objects.into_iter().map(|(_, object)| object).filter(|object| seen.insert(ObjectId::of(object))).collect())
+}
+
+fn unreadable(path: &Path, error: std::io::Error) -> String {
+    format!("{}: {error}. Check the path given to -f.", path.display())
+}
+
+fn expand(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
+        let is_hidden = file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        file.is_file() && !is_hidden && ["yaml", "yml", "json"].iter().any(|known| extension == *known)
+    });
+    files.sort();
+    Ok(files)
+}
+
+fn load(path: &Path) -> std::io::Result<Vec<u8>> {
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut bytes = Vec::new();
+    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// UTF-8, or UTF-16 as PowerShell writes it.
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        _ if bytes.len() as u64 > MAX_BYTES => {
+            return Err(format!("it is larger than {} MiB. Split it.", MAX_BYTES >> 20));
+        }
+        [0xff, 0xfe, ..] | [1..=127, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=127, ..] => u16::from_be_bytes,
+        _ => {
+            return std::str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
+                let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
+                format!("line {line} is not UTF-8. Save the file as UTF-8.")
+            });
+        }
+    };
+    let (pairs, rest) = bytes.as_chunks();
+    let text =
+        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| rest.is_empty());
+    text.ok_or_else(|| "it is broken UTF-16. Save the file as UTF-8.".to_owned())
+}
+
+/// The objects in a file, each with its place.
+pub fn parse(name: &str, bytes: &[u8], namespaces: &Namespaces) -> Result<Vec<(String, Value)>, String> {
+    let text = decode(bytes).map_err(|fault| format!("{name}: {fault}"))?;
+    let documents = yaml::parse_unambiguous(&text).map_err(|error| format!("{name}: {error}. Correct that place."))?;
+    let mut objects = Vec::new();
+    for (number, document) in (1..).zip(documents) {
+        let place = format!("{name}, document {number}");
+        let list_of = document.text("/kind").strip_suffix("List");
+        let Some(items) = document.as_array().or(list_of.and(document["items"].as_array())) else {
+            objects.push((place, document));
+            continue;
+        };
+        for (number, mut item) in (1..).zip(items.iter().cloned()) {
+            // The API server's own lists name the kind only once.
+            if item.is_object() && item["kind"].is_null() {
+                json::merge(&mut item, &serde_json::json!({"kind": list_of, "apiVersion": document["apiVersion"]}));
+            }
+            objects.push((format!("{place}, item {number}"), item));
+        }
+    }
+    let checked = |(place, object): (String, Value)| match check(&place, object, namespaces) {
+        Ok(object) => object.map(|object| Ok((place, object))),
+        Err(fault) => Some(Err(format!("{place}: {fault}"))),
+    };
+    objects.into_iter().filter_map(checked).collect()
+}
+
+/// `None` for an object that has no bearing on agents.
+fn check(place: &str, mut object: Value, namespaces: &Namespaces) -> Result<Option<Value>, String> {
+    if ["/apiVersion", "/kind", "/metadata/name"].iter().any(|field| object.text(field).is_empty()) {
+        return Err("it is not a Kubernetes object. Give it apiVersion, kind and metadata.name.".to_owned());
+    }
+    let is_fleets_own = |kind: &Kind| matches!(kind, Kind::ConfigMap | Kind::Deployment);
+    let kind =
+        KINDS.into_iter().find(|kind| object["kind"] == kind.name() && object["apiVersion"] == kind.api_version());
+    let Some(kind) = kind.filter(|kind| !is_fleets_own(kind) || object.name() == names::CONTROLLER) else {
+        output::note(&format!(
+            "{place}: ignoring {} {} of {}",
+            object.text("/kind"),
+            object.name(),
+            object.text("/apiVersion")
+        ));
+        return Ok(None);
+    };
+    if object.text("/metadata/namespace").is_empty() {
+        let namespace = if is_fleets_own(&kind) { Some(namespaces.system) } else { namespaces.workspace };
+        let namespace = namespace.ok_or("it names no namespace. Add metadata.namespace, or give -n.")?;
+        json::set(&mut object, "/metadata/namespace", namespace.into());
+    }
+    let id = ObjectId::of(&object);
+    if is_fleets_own(&kind) && id.key.namespace() != namespaces.system {
+        return Err(format!("{id} is not in namespace {}. Correct it, or give --system-namespace.", namespaces.system));
+    }
+    if !names::is_dns_label(object.text("/metadata/namespace")) || !names::is_dns_subdomain(object.name()) {
+        return Err(format!("{id} is not a valid name. Use lower-case letters, digits and dashes."));
+    }
+    if serde_json::from_value::<RawObject>(object.clone()).is_err() {
+        return Err(format!(
+            "the metadata of {id} has a value of the wrong type. Put labels and annotations in quotes."
+        ));
+    }
+    for section in ["data", "stringData"] {
+        for (key, value) in object[section].as_object().into_iter().flatten() {
+            let Some(text) = value.as_str() else {
+                return Err(format!("{section}.{key} is not text. Put it in quotes."));
+            };
+            if kind == Kind::Secret
+                && section == "data"
+                && BASE64_STANDARD.decode(text.replace(['\n', '\r'], "")).is_err()
+            {
+                return Err(format!("data.{key} is not base64. Encode it, or move it to stringData."));
+            }
+        }
+    }
+    if kind == Kind::Secret {
+        let entries = |section: &str| object[section].as_object().cloned().unwrap_or_default().into_iter();
+        let encoded = entries("data").map(|(key, value)| (key, value.text("").replace(['\n', '\r'], "")));
+        let data = encoded
+            .chain(entries("stringData").map(|(key, value)| (key, BASE64_STANDARD.encode(value.text("")))))
+            .collect();
+        json::set(&mut object, "/data", data);
+        json::set(&mut object, "/stringData", Value::Null);
+    }
+    Ok(Some(object))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLUSTER: &str =
+        "apiVersion: fleet.cattle.io/v1alpha1\nkind: Cluster\nmetadata:\n  name: edge\n  annotations: {a: é}\n";
+
+    fn objects(bytes: impl AsRef<[u8]>) -> Result<Vec<Value>, String> {
+        let parsed = parse("f", bytes.as_ref(), &Namespaces { system: "system", workspace: Some("ws") })?;
+        Ok(parsed.into_iter().map(|(_, object)| object).collect())
+    }
+
+    #[test]
+    fn every_way_of_saving_an_object_reads_the_same() {
+        let expected = objects(CLUSTER).unwrap();
+        let windows = format!("\u{feff}{}", CLUSTER.replace('\n', "\r\n"));
+        let json = expected[0].to_string();
+        for bytes in [
+            windows.clone().into_bytes(),
+            windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            format!("---\n# nothing\n---\n{CLUSTER}---\napiVersion: v1\nkind: Namespace\nmetadata: {{name: ws}}")
+                .into_bytes(),
+            format!("[{json}]").into_bytes(),
+            format!("apiVersion: v1\nkind: List\nitems:\n- {json}").into_bytes(),
+        ] {
+            assert_eq!(objects(bytes).as_ref(), Ok(&expected));
+        }
+    }
+
+    #[test]
+    fn string_data_wins_over_data() {
+        let secret =
+            "{apiVersion: v1, kind: Secret, metadata: {name: s}, data: {a: YQ==, b: YQ==}, stringData: {b: b}}";
+        assert_eq!(objects(secret).unwrap()[0]["data"], serde_json::json!({"a": "YQ==", "b": "Yg=="}));
+    }
+
+    #[test]
+    fn a_fault_is_placed_and_no_secret_is_quoted() {
+        let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: s}\n";
+        for (text, expected) in [
+            (format!("{CLUSTER}---\n{secret}data: {{value: hunter2!}}"), "f, document 2: data.value is not base64"),
+            (format!("{secret}stringData: {{value: [hunter2]}}"), "f, document 1: stringData.value is not text"),
+            (format!("{secret}stringData: {{a: hunter2, a: b}}"), "f: a key is repeated at line 4"),
+            (format!("{secret}stringData: \"hunter2"), "line 4"),
+            ("hunter2".to_owned(), "not a Kubernetes object"),
+        ] {
+            let message = objects(text).unwrap_err();
+            assert!(message.contains(expected) && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What commands print. Text from a cluster never reaches the terminal with its control codes.
+
+use std::io::{IsTerminal as _, Write as _};
+
+use serde_json::Value;
+
+use crate::{problem::printable, yaml};
+
+const MAX_LINE_BYTES: usize = 4000;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Json,
+    Yaml,
+}
+
+#[derive(Clone, Copy)]
+pub enum Tone {
+    Plain,
+    Good,
+    Pending,
+    Bad,
+}
+
+/// A reader that has gone away, such as `head`, is no error.
+pub fn print(text: &str) {
+    let _ = std::io::stdout().lock().write_all(text.as_bytes());
+}
+
+pub fn line(tone: Tone, text: &str) {
+    let text = printable(text.trim_end(), MAX_LINE_BYTES);
+    let has_colour =
+        std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    print(&match (tone, has_colour) {
+        (Tone::Plain, _) | (_, false) => format!("{text}\n"),
+        (Tone::Good, _) => format!("\x1b[32m{text}\x1b[0m\n"),
+        (Tone::Pending, _) => format!("\x1b[33m{text}\x1b[0m\n"),
+        (Tone::Bad, _) => format!("\x1b[31m{text}\x1b[0m\n"),
+    });
+}
+
+pub fn note(text: &str) {
+    eprintln!("{}", printable(text, MAX_LINE_BYTES));
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = (Tone, [String; N])>) {
+    let rows: Vec<_> = [(Tone::Plain, header.map(str::to_owned))].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or_default();
+    let widths: [usize; N] = std::array::from_fn(width);
+    for (tone, row) in &rows {
+        line(*tone, &row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}   ")).collect::<String>());
+    }
+}
+
+pub fn structured(format: Format, value: &Value) {
+    match format {
+        Format::Yaml => print(&yaml::to_string(value)),
+        Format::Json => {
+            // JSON escapes only the first 32 control codes by itself.
+            let escape =
+                |c: char| if c >= '\x7f' && c.is_control() { format!("\\u{:04x}", c as u32) } else { c.into() };
+            print(&format!("{value:#}\n").chars().map(escape).collect::<String>());
+        }
+    }
+}
+
+/// How long ago, as kubectl shows it.
+pub fn age(time: jiff::Timestamp) -> String {
+    match jiff::Timestamp::now().duration_since(time).as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,143 @@
+//! `status`: the fleet at a glance, with troubled clusters first.
+
+use std::{collections::BTreeMap, process::ExitCode};
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{
+    Error,
+    fleet_view::{self, list_all},
+    output::{self, Tone},
+};
+use crate::{
+    agent::report::Urgency,
+    api::{
+        Key, Kind, OPERATOR,
+        fleet_agent::{Change, FleetAgentStatus, READY},
+    },
+    json::JsonExt,
+    runtime::{
+        client::{Client, Selector},
+        leadership::FENCE,
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Only these Clusters
+    #[arg(value_name = "CLUSTER")]
+    clusters: Vec<String>,
+    /// Only Clusters with these labels, such as env=prod
+    #[arg(short = 'l', long, default_value = "", hide_default_value = true)]
+    selector: String,
+    #[command(flatten)]
+    view: fleet_view::Arguments,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    namespace: String,
+    name: String,
+    state: String,
+    message: String,
+    version: String,
+    last_seen: Option<Timestamp>,
+    last_change: Option<Change>,
+}
+
+pub fn tone(state: &str) -> Tone {
+    match Urgency::of(state) {
+        Urgency::Troubled => Tone::Bad,
+        Urgency::Passing => Tone::Pending,
+        Urgency::Fine => Tone::Good,
+    }
+}
+
+pub fn report_of(object: Option<&Value>) -> FleetAgentStatus {
+    object.and_then(|report| serde_json::from_value(report["status"].clone()).ok()).unwrap_or_default()
+}
+
+/// The reason and message of the Ready condition.
+pub fn state_of(report: &FleetAgentStatus) -> (&str, &str) {
+    let missing = ("NoReport", "The operator has not reported on it. Check that it runs, and does not only observe.");
+    report.condition(READY).map_or(missing, |ready| (&ready.reason, &ready.message))
+}
+
+/// Who holds the Leases. Reports go stale while nobody does.
+async fn manager(client: &Client, namespace: &str) -> String {
+    let holder = async |name| {
+        let lease = client.get(&Kind::Lease.named(namespace, name)).await?.unwrap_or_default();
+        let age = lease.time("/spec/renewTime").map(|renewed| Timestamp::now().duration_since(renewed).as_secs());
+        let is_live = age.is_some() && age <= lease.at("/spec/leaseDurationSeconds").as_i64();
+        Ok::<_, Error>(if is_live { lease.text("/spec/holderIdentity").to_owned() } else { String::new() })
+    };
+    match (holder(FENCE).await, holder(OPERATOR).await) {
+        (Ok(fence), _) if !fence.is_empty() && fence != OPERATOR => format!("Fleet ({fence})"),
+        (_, Ok(leader)) if leader.is_empty() => "nobody, so this may be out of date".to_owned(),
+        (_, Ok(leader)) => format!("{OPERATOR} ({leader})"),
+        (_, Err(_)) => "unknown".to_owned(),
+    }
+}
+
+pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
+    let (client, workspace) = (arguments.view.client().await?, arguments.view.workspace());
+    let clusters = fleet_view::select(&client, workspace, &arguments.clusters, &arguments.selector).await?;
+    let reports = list_all(&client, Kind::FleetAgent, Selector { namespace: workspace, ..Selector::default() }).await?;
+    let reports: BTreeMap<Key, &Value> = reports.iter().map(|report| (Key::of(report), report)).collect();
+    let row = |cluster: &Value| {
+        let (key, report) = (Key::of(cluster), report_of(reports.get(&Key::of(cluster)).copied()));
+        let (state, message) = state_of(&report);
+        Row {
+            namespace: key.namespace().to_owned(),
+            name: key.name().to_owned(),
+            state: state.to_owned(),
+            message: message.to_owned(),
+            version: report.applied.as_ref().map(|applied| applied.version.clone()).unwrap_or_default(),
+            last_seen: cluster.time("/status/agent/lastSeen"),
+            last_change: report.changes.first().cloned(),
+        }
+    };
+    let mut rows: Vec<Row> = clusters.iter().map(row).collect();
+    rows.sort_by_key(|row| Urgency::of(&row.state));
+    let mut states: BTreeMap<&str, usize> = BTreeMap::new();
+    rows.iter().for_each(|row| *states.entry(&row.state).or_default() += 1);
+    let manager = manager(&client, &arguments.view.system_namespace).await;
+
+    if let Some(format) = arguments.view.output {
+        output::structured(format, &json!({"manager": manager, "states": states, "clusters": rows}));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let states: Vec<String> = states.iter().map(|(state, count)| format!("{count} {state}")).collect();
+    let summary = format!("{}: {}", output::count(rows.len(), "Cluster"), states.join(", "));
+    output::line(Tone::Plain, summary.trim_end_matches(": "));
+    output::line(Tone::Plain, &format!("Managed by: {manager}"));
+    if !rows.is_empty() {
+        output::print("\n");
+        output::table(
+            ["NAMESPACE", "NAME", "STATE", "VERSION", "SEEN", "LAST CHANGE", "MESSAGE"],
+            rows.iter().map(cells),
+        );
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn cells(row: &Row) -> (Tone, [String; 7]) {
+    let or_dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned());
+    let change = row.last_change.as_ref().map(|change| {
+        let field = change.reasons.first().map_or("", |reason| &reason.field);
+        format!("{} ({field}) {} ago", change.kind, output::age(change.time.0))
+    });
+    let cells = [
+        row.namespace.clone(),
+        row.name.clone(),
+        row.state.clone(),
+        or_dash(Some(row.version.clone())),
+        or_dash(row.last_seen.map(output::age)),
+        or_dash(change),
+        if row.state == READY { String::new() } else { row.message.clone() },
+    ];
+    (tone(&row.state), cells)
+}
