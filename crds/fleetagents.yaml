@@ -55,6 +55,13 @@ spec:
                 description: What the agent was last given, or found to have.
                 nullable: true
                 properties:
+                  apiServerCA:
+                    default: ''
+                    description: A digest.
+                    type: string
+                  apiServerURL:
+                    default: ''
+                    type: string
                   digest:
                     default: ''
                     description: Covers every setting. It can spare a look at the cluster, but never causes a write.
@@ -64,6 +71,14 @@ spec:
                     type: string
                   namespace:
                     default: ''
+                    type: string
+                  registration:
+                    description: For an agent that registered itself, a digest of the registration that the URL and CA go with.
+                    nullable: true
+                    type: string
+                  shared:
+                    description: Under a paced rollout, a digest of the settings that the Cluster shares with its workspace.
+                    nullable: true
                     type: string
                   sources:
                     additionalProperties:
@@ -103,6 +118,9 @@ spec:
                         - field
                         type: object
                       type: array
+                    repair:
+                      description: It put back what the agent had.
+                      type: boolean
                     time:
                       description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                       format: date-time
@@ -147,6 +165,20 @@ spec:
                   - type
                   type: object
                 type: array
+              hold:
+                description: Why a change is held, if one is.
+                nullable: true
+                properties:
+                  reason:
+                    type: string
+                  until:
+                    description: When the hold ends at the latest.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - reason
+                type: object
               notes:
                 default: []
                 description: Things worth knowing that stop nothing.
@@ -158,6 +190,10 @@ spec:
                 description: The generation of the Cluster that this report describes.
                 format: int64
                 type: integer
+              oldEndpoint:
+                description: 'Set while the agent is on an earlier management URL or CA: Moving, or NeedsHand if it registered itself.'
+                nullable: true
+                type: string
               settings:
                 default: []
                 description: The effective settings. While the input is invalid, these are the last valid ones.
@@ -177,6 +213,29 @@ spec:
                   - value
                   type: object
                 type: array
+              turn:
+                description: The cluster's place in a fleet-wide change, from when it may begin until it has proved itself.
+                nullable: true
+                properties:
+                  phase:
+                    enum:
+                    - Admitted
+                    - Changing
+                    - Soaking
+                    - Failed
+                    type: string
+                  since:
+                    description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                    format: date-time
+                    type: string
+                  target:
+                    description: The digest of the settings that the turn is for.
+                    type: string
+                required:
+                - phase
+                - since
+                - target
+                type: object
             type: object
         required:
         - spec

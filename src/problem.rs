@@ -11,6 +11,7 @@ pub enum Cause {
     InvalidCluster,
     InvalidConfig,
     InvalidKubeconfig,
+    InvalidPolicy,
     InvalidRegistration,
     InvalidToken,
     RegistrationTokenMismatch,

@@ -85,6 +85,7 @@ pub fn describe(settings: &Settings) -> Vec<Described> {
         (has(Feature::ElectionVariables), plain("renewDeadline", &s.renew_deadline)),
         (true, entry("debug", &s.debug, |level| level.map_or("off".to_owned(), |level| format!("level {level}")))),
         (true, plain("securityContext", &s.security_context)),
+        (true, plain("hardened", &s.is_hardened)),
         (has(Feature::GvkMappingVariable), plain("gvkErrorMapping", &s.gvk_mapping)),
         (has(Feature::CopyResourcesVariable), plain("copyResourcesDownstream", &s.copy_resources)),
         (true, entry("tolerations", &s.tolerations, |list| compact(normalise::tolerations(list)))),

@@ -41,6 +41,8 @@ pub struct Sighting {
     pub is_registering: bool,
     /// A pod is on its way, and may yet fail.
     pub is_starting: bool,
+    /// Only pods with the current settings run, and the agent has checked in since the newest began.
+    pub is_proven: bool,
 }
 
 /// `is_silent` is `None` for an agent that has never checked in.

@@ -9,6 +9,7 @@ pub mod endpoint;
 pub mod hand_back;
 pub mod health;
 pub mod observed;
+pub mod pacing;
 pub mod plan;
 pub mod render;
 pub mod report;

@@ -14,7 +14,10 @@ use super::{
     settings::{Settings, Source},
 };
 use crate::{
-    api::fleet_agent::{Applied, Change, ChangeReason, DEPLOYED, FleetAgentStatus, HEALTHY, READY, Setting},
+    api::cluster::HOLD_ANNOTATION,
+    api::fleet_agent::{
+        Applied, Change, ChangeReason, DEPLOYED, Details, FleetAgentStatus, HEALTHY, Held, READY, Setting,
+    },
     digest::Digest,
     json,
     problem::{Problem, printable},
@@ -25,6 +28,8 @@ const MAX_REASONS: usize = 12;
 const MAX_DETAIL_BYTES: usize = 400;
 /// Affinities can run to pages. The Cluster has the whole.
 const MAX_VALUE_BYTES: usize = 2000;
+
+const NOT_ARRIVED: &str = "The agent did not come back on the new management URL, CA or TLS mode";
 
 pub const UP_TO_DATE: &str = "UpToDate";
 pub const APPLYING: &str = "Applying";
@@ -41,7 +46,7 @@ impl Urgency {
     pub fn of(state: &str) -> Self {
         match state {
             READY | UP_TO_DATE | "Skipped" | "Disabled" => Self::Fine,
-            APPLYING | "Registering" | "Paused" | "Held" | "Differs" => Self::Passing,
+            APPLYING | "Moving" | "Registering" | "Paused" | "Held" | "Differs" => Self::Passing,
             _ => Self::Troubled,
         }
     }
@@ -67,7 +72,11 @@ impl Standing {
         match self {
             Self::UpToDate => UP_TO_DATE,
             Self::Waiting(Wait::Paused) => "Paused",
+            Self::Waiting(Wait::Held(Hold::RepairNotHelping { .. })) => "RepairNotHelping",
             Self::Waiting(Wait::Held(_)) => "Held",
+            Self::Waiting(Wait::Moving { .. }) => "Moving",
+            Self::Waiting(Wait::RolledBack) => "RolledBack",
+            Self::Waiting(Wait::Stranded) => "MoveFailed",
             Self::Waiting(_) => APPLYING,
             Self::Failed(problem) => problem.cause.name(),
             Self::Differs => "Differs",
@@ -88,6 +97,10 @@ impl Standing {
         .to_owned()
     }
 
+    pub fn hold(&self) -> Option<Hold> {
+        if let Self::Waiting(Wait::Held(hold)) = self { Some(*hold) } else { None }
+    }
+
     pub fn problem(&self) -> Option<&Problem> {
         if let Self::Failed(problem) = self { Some(problem) } else { None }
     }
@@ -102,10 +115,43 @@ pub fn wait_message(wait: &Wait) -> String {
         }
         Wait::Paused => "A change waits, because spec.paused or a Schedule freezes this Cluster.".to_owned(),
         Wait::Kubernetes => "Waiting for Kubernetes to finish with the agent's old pods.".to_owned(),
-        Wait::Held(Hold::FleetUpgrade { until }) => format!(
-            "A restart is held until {}, or until Fleet's Deployment and its agent image have the same version.",
+        Wait::Moving { until } => format!(
+            "The agent is trying a new management URL, CA or TLS mode. It has until {}.",
             json::timestamp(*until)
         ),
+        Wait::RolledBack => format!(
+            "{NOT_ARRIVED}, so it has its old credential again. Correct the value, or raise spec.redeployAgentGeneration to try again."
+        ),
+        Wait::Stranded => format!(
+            "{NOT_ARRIVED}, and its old credential no longer works. Correct the value, or the agent's way to it."
+        ),
+        Wait::Held(hold) => hold_message(*hold),
+    }
+}
+
+fn hold_message(hold: Hold) -> String {
+    let until = hold.until().map(json::timestamp).unwrap_or_default();
+    match hold {
+        Hold::RepairsOff => {
+            "The agent needs a repair, but the Cluster is paused or has opted out of repairs.".to_owned()
+        }
+        Hold::RepairNotHelping { .. } => {
+            format!("The same repair keeps being needed, so the next waits until {until}. Find what undoes it.")
+        }
+        Hold::RepairRate { .. } => format!("Many agents need a repair, so this one waits until {until}."),
+        Hold::ByUser => format!("A restart is held by annotation {HOLD_ANNOTATION} or an AgentPolicy's holdRestarts."),
+        Hold::FleetUpgrade { .. } => format!(
+            "A restart is held until {until}, or until Fleet's Deployment and its agent image have the same version."
+        ),
+        Hold::Rollout => {
+            "A restart waits for its turn in a paced rollout. The AgentPolicy's status shows its progress.".to_owned()
+        }
+        Hold::MoveTrial => {
+            "A move to a new management URL, CA or TLS mode waits until other agents have arrived there.".to_owned()
+        }
+        Hold::WorkInProgress { .. } => {
+            format!("A restart is held while the agent applies BundleDeployments, at most until {until}.")
+        }
     }
 }
 
@@ -129,8 +175,10 @@ pub struct Findings {
     pub standing: Standing,
     /// `None` if there is to be no agent of ours.
     pub health: Option<Health>,
-    /// The settings and notes. `None` while the input is invalid.
-    pub settings: Option<(Vec<Setting>, Vec<String>)>,
+    /// `None` while the input is invalid.
+    pub details: Option<Details>,
+    /// A change has begun, so what was applied before no longer holds.
+    pub is_underway: bool,
     /// `None` unless the agent has everything.
     pub applied: Option<Applied>,
 }
@@ -147,7 +195,8 @@ impl Findings {
 
     /// A broken agent matters more than a change that waits.
     fn is_health_the_news(&self) -> bool {
-        self.standing == Standing::UpToDate || (self.standing.problem().is_none() && self.is_unhealthy())
+        self.standing == Standing::UpToDate
+            || (Urgency::of(self.standing.reason()) != Urgency::Troubled && self.is_unhealthy())
     }
 
     pub fn is_unhealthy(&self) -> bool {
@@ -193,15 +242,24 @@ impl Findings {
                 condition.last_transition_time = before.last_transition_time.clone();
             }
         }
-        let (settings, notes) = self.settings.clone().unwrap_or_else(|| (old.settings.clone(), old.notes.clone()));
-        let new_changes = changes.iter().rev().map(|change| with_past(change, old, &settings));
+        let details = self.details.clone().unwrap_or_else(|| old.details.clone());
+        let before = old.applied.clone().map(|applied| Applied {
+            digest: if self.is_underway { String::new() } else { applied.digest },
+            ..applied
+        });
+        let hold = self
+            .standing
+            .hold()
+            .map(|hold| Held { reason: <&str>::from(hold).to_owned(), until: hold.until().map(Time) });
+        let new_changes = changes.iter().rev().map(|change| with_past(change, old, &details.settings));
         FleetAgentStatus {
             observed_generation: self.generation,
             conditions,
-            applied: self.applied.clone().or_else(|| old.applied.clone()),
+            applied: self.applied.clone().or(before),
             changes: new_changes.chain(old.changes.iter().cloned()).take(HISTORY).collect(),
-            settings,
-            notes,
+            details,
+            hold,
+            turn: old.turn.clone(),
         }
     }
 }
@@ -223,6 +281,7 @@ pub fn applied(settings: &Settings, described: &[Described], digest: Digest) -> 
         version: settings.version.to_string(),
         namespace: settings.namespace.value.clone(),
         sources: chosen.map(|setting| (setting.name.to_owned(), setting.source.name().to_owned())).collect(),
+        ..Applied::default()
     }
 }
 
@@ -234,7 +293,7 @@ pub fn change(plan: &Plan, described: &[Described], now: Timestamp) -> Change {
         old_source: None,
         new_source: sources.get(reason.field).map(|source| (*source).to_owned()),
     });
-    Change { time: Time(now), kind: plan.kind().name().to_owned(), reasons: reasons.collect() }
+    Change { time: Time(now), kind: plan.kind().name().to_owned(), repair: plan.is_repair, reasons: reasons.collect() }
 }
 
 /// Adds what only the last report knows: each setting's old source and value.
@@ -243,7 +302,8 @@ fn with_past(change: &Change, old: &FleetAgentStatus, settings: &[Setting]) -> C
     for reason in change.reasons.iter_mut().filter(|reason| reason.new_source.is_some()) {
         let source = |applied: &Applied| applied.sources.get(&reason.field).cloned();
         reason.old_source = old.applied.as_ref().map(|a| source(a).unwrap_or(Source::BuiltIn.name().to_owned()));
-        let [before, after] = [&old.settings[..], settings].map(|list| list.iter().find(|s| s.name == reason.field));
+        let [before, after] =
+            [&old.details.settings[..], settings].map(|list| list.iter().find(|s| s.name == reason.field));
         if let Some((before, after)) = before.zip(after).filter(|(before, after)| before.value != after.value) {
             let [before, after] = [before, after].map(|setting| printable(&setting.value, MAX_DETAIL_BYTES / 2));
             reason.detail = format!("{before} -> {after}");

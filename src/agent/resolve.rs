@@ -8,7 +8,7 @@ use super::{
     settings::{Settings, Source, Sourced},
 };
 use crate::{
-    api::{Kind, ObjectId, cluster::Cluster},
+    api::{Kind, ObjectId, agent_policy::Rules, cluster::Cluster},
     fleet::{
         config::Config,
         duration::GoDuration,
@@ -35,6 +35,8 @@ pub struct Installation<'a> {
 pub struct Inputs<'a> {
     pub installation: Installation<'a>,
     pub cluster: &'a Cluster,
+    /// The workspace's, then the system namespace's.
+    pub policies: [Option<&'a Rules>; 2],
     /// The management URL and CA in the kubeconfig Secret.
     pub secret: Option<&'a Endpoint>,
     /// The ones that the agent has now, if we have looked.
@@ -46,6 +48,14 @@ pub fn resolve(inputs: Inputs) -> Result<Settings, Problem> {
     let config = installation.config;
     let spec = cluster.spec().map_err(|fault| invalid_cluster(cluster, fault))?;
     let own = |field: &str, built_in| Sourced::first([(Source::Cluster, given(spec.at(field)))], built_in);
+    let policies = || [Source::WorkspacePolicy, Source::FleetPolicy].into_iter().zip(inputs.policies);
+    let own_or_default = |field: &str, default: &str, built_in| {
+        let defaults =
+            policies().map(|(source, rules)| (source, rules.and_then(|rules| given(&rules.defaults[default]))));
+        Sourced::first([(Source::Cluster, given(spec.at(field)))].into_iter().chain(defaults), built_in)
+    };
+    let is_hardened =
+        Sourced::first(policies().map(|(source, rules)| (source, rules.and_then(|rules| rules.hardened))), false);
     let own_text = |field, built_in: &str| Sourced::first([(Source::Cluster, text(spec.text(field)))], built_in.into());
     let configured = |value: &str| Sourced::first([(Source::ConfigMap, text(value))], String::new());
     let interval = |value| Sourced::first([(Source::ConfigMap, value)], GoDuration::ZERO);
@@ -74,14 +84,19 @@ pub fn resolve(inputs: Inputs) -> Result<Settings, Problem> {
         lease_duration: installation.agent_tuning(*version, |t| t.lease_duration, GoDuration::seconds(30)),
         retry_period: installation.agent_tuning(*version, |t| t.retry_period, GoDuration::seconds(10)),
         renew_deadline: installation.agent_tuning(*version, |t| t.renew_deadline, GoDuration::seconds(25)),
-        security_context: installation.security_context(*version, &debug),
+        security_context: if *is_hardened {
+            Sourced::first([(is_hardened.source, Some(true))], true)
+        } else {
+            installation.security_context(*version, &debug)
+        },
+        is_hardened,
         debug,
         gvk_mapping: installation.tuned(|tuning| tuning.gvk_mapping.clone(), String::new()),
         copy_resources: installation.tuned(|tuning| tuning.copy_resources, false),
-        tolerations: own("/agentTolerations", json!([])),
-        affinity: own("/agentAffinity", preference_for_agent_nodes()),
-        resources: own("/agentResources", json!({})),
-        env: own("/agentEnvVars", json!([])),
+        tolerations: own_or_default("/agentTolerations", "tolerations", json!([])),
+        affinity: own_or_default("/agentAffinity", "affinity", preference_for_agent_nodes()),
+        resources: own_or_default("/agentResources", "resources", json!({})),
+        env: own_or_default("/agentEnvVars", "env", json!([])),
         host_network: Sourced::first([(Source::Cluster, spec["hostNetwork"].as_bool())], false),
         priority_class: own("/agentSchedulingCustomization/priorityClass", Value::Null),
         disruption_budget: Sourced::first([(Source::Cluster, disruption_budget(cluster, &spec)?)], Value::Null),

@@ -20,6 +20,10 @@ pub enum Source {
     Cluster,
     /// The kubeconfig Secret.
     Secret,
+    /// The AgentPolicy of the Cluster's workspace.
+    WorkspacePolicy,
+    /// The AgentPolicy of the system namespace.
+    FleetPolicy,
     ConfigMap,
     /// Our own flags and variables.
     Process,
@@ -93,6 +97,7 @@ pub struct Settings {
     /// The debug level, if agents debug.
     pub debug: Sourced<Option<i32>>,
     pub security_context: Sourced<bool>,
+    pub is_hardened: Sourced<bool>,
     pub gvk_mapping: Sourced<String>,
     pub copy_resources: Sourced<bool>,
 

@@ -27,6 +27,24 @@ pub struct State {
     pub namespaces: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub step: Option<Step>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub r#move: Option<Move>,
+}
+
+/// A move to another management URL, CA or TLS mode, with what it takes to undo it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Move {
+    /// A digest of the new URL, CA and TLS mode.
+    pub to: String,
+    pub since: String,
+    /// The agent did not arrive, and is not sent there again unless a redeploy is forced.
+    #[serde(rename = "rolledBack")]
+    pub is_rolled_back: bool,
+    /// Digests of the old credential's token and CA, and the old TLS mode.
+    pub credential: String,
+    pub ca: Option<String>,
+    pub tls_mode: String,
 }
 
 /// A restart, recorded before it begins. It is over when the objects that it names are gone, so

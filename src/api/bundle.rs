@@ -45,10 +45,13 @@ pub struct BundleDeployment {
     pub manifest_id: Box<str>,
     /// A pause or a Schedule keeps new content from reaching the agent.
     pub is_frozen: bool,
+    /// The agent has content that it has not finished applying.
+    pub is_applying: bool,
+    pub is_ready: bool,
 }
 
 impl BundleDeployment {
-    /// `None` unless it may belong to an agent's Bundle.
+    /// `None` unless it is being applied, or may belong to an agent's Bundle.
     pub fn from_raw(raw: &RawObject) -> Option<Self> {
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
@@ -58,14 +61,20 @@ impl BundleDeployment {
             paused: bool,
             off_schedule: bool,
         }
-        if !raw.metadata.name.as_ref()?.starts_with(names::AGENT) {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Status {
+            #[serde(rename = "appliedDeploymentID")]
+            applied_id: Option<String>,
+            ready: bool,
+        }
+        let (spec, status): (Spec, Status) = (RawObject::lenient(&raw.spec), RawObject::lenient(&raw.status));
+        let is_frozen = spec.paused || spec.off_schedule;
+        let is_applying = spec.deployment_id != status.applied_id && !is_frozen;
+        if !is_applying && !raw.metadata.name.as_ref()?.starts_with(names::AGENT) {
             return None;
         }
-        let spec: Spec = RawObject::lenient(&raw.spec);
-        let deployment_id = spec.deployment_id.unwrap_or_default();
-        Some(Self {
-            manifest_id: deployment_id.split(':').next().unwrap_or_default().into(),
-            is_frozen: spec.paused || spec.off_schedule,
-        })
+        let manifest_id = spec.deployment_id.unwrap_or_default().split(':').next().unwrap_or_default().into();
+        Some(Self { manifest_id, is_frozen, is_applying, is_ready: status.ready })
     }
 }

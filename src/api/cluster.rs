@@ -16,6 +16,10 @@ use crate::{
     json::JsonExt,
 };
 
+pub const HOLD_ANNOTATION: &str = "fleet-agent-operator.io/hold";
+pub const REPAIR_ANNOTATION: &str = "fleet-agent-operator.io/repair";
+const FINALIZER: &str = "fleet-agent-operator.io/remove-agent";
+
 /// The fields of the spec that concern the agent.
 const SPEC_FIELDS: &[Field] = &[
     Field("clientID", IfNotEmpty, &Type::Text),
@@ -44,7 +48,11 @@ pub struct Cluster {
     pub revision: u64,
     pub generation: i64,
     pub created: Timestamp,
+    pub deleted: Option<Timestamp>,
     pub is_deleting: bool,
+    pub has_our_finalizer: bool,
+    pub is_held: bool,
+    pub has_repairs_off: bool,
     pub labels: BTreeMap<String, String>,
     /// The token that a self-registered Cluster is bound to.
     pub registered_token: Option<Box<str>>,
@@ -65,6 +73,16 @@ pub struct CheckIn {
     pub last_seen: Timestamp,
     /// By our clock, if we were watching when it arrived.
     pub witnessed: Option<Instant>,
+}
+
+/// The write that puts our finalizer on a live Cluster or takes it off, if one is needed.
+pub fn set_finalizer(live: &Value, is_wanted: bool) -> Option<super::Write> {
+    let (ours, mut list): (Vec<Value>, _) =
+        live.items("/metadata/finalizers").iter().cloned().partition(|name| name == FINALIZER);
+    list.extend(is_wanted.then(|| FINALIZER.into()));
+    let mut wanted = live.clone();
+    crate::json::set(&mut wanted, "/metadata/finalizers", list.into());
+    super::Write::change(live, &wanted).filter(|_| ours.is_empty() == is_wanted)
 }
 
 impl CheckIn {
@@ -98,7 +116,11 @@ impl Cluster {
             revision: raw.revision(),
             generation: raw.metadata.generation.unwrap_or_default(),
             created: raw.created(),
+            deleted: raw.metadata.deletion_timestamp.as_ref().map(|time| time.0),
             is_deleting: raw.is_deleting(),
+            has_our_finalizer: raw.metadata.finalizers.iter().flatten().any(|name| name == FINALIZER),
+            is_held: raw.annotation(HOLD_ANNOTATION) == Some("true"),
+            has_repairs_off: raw.annotation(REPAIR_ANNOTATION) == Some("false"),
             labels: raw.metadata.labels.clone().unwrap_or_default(),
             registered_token: raw.annotation(keys::REGISTERED_TOKEN).map(Box::from),
             client_id: spec.text("/clientID").into(),

@@ -42,14 +42,50 @@ pub struct FleetAgentStatus {
     pub observed_generation: i64,
     /// Ready, Deployed and Healthy. Their observedGeneration is the Cluster's.
     pub conditions: Vec<Condition>,
-    /// The effective settings. While the input is invalid, these are the last valid ones.
-    pub settings: Vec<Setting>,
+    #[serde(flatten)]
+    pub details: Details,
     /// What the agent was last given, or found to have.
     pub applied: Option<Applied>,
     /// The last ten changes, newest first.
     pub changes: Vec<Change>,
+    /// Why a change is held, if one is.
+    pub hold: Option<Held>,
+    /// The cluster's place in a fleet-wide change, from when it may begin until it has proved itself.
+    pub turn: Option<Turn>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Details {
+    /// The effective settings. While the input is invalid, these are the last valid ones.
+    pub settings: Vec<Setting>,
     /// Things worth knowing that stop nothing.
     pub notes: Vec<String>,
+    /// Set while the agent is on an earlier management URL or CA: Moving, or NeedsHand if it registered itself.
+    pub old_endpoint: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub struct Held {
+    pub reason: String,
+    /// When the hold ends at the latest.
+    pub until: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub struct Turn {
+    pub phase: Phase,
+    pub since: Time,
+    /// The digest of the settings that the turn is for.
+    pub target: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub enum Phase {
+    Admitted,
+    Changing,
+    Soaking,
+    Failed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -70,6 +106,15 @@ pub struct Applied {
     /// The Fleet version whose manifest the agent has.
     pub version: String,
     pub namespace: String,
+    #[serde(rename = "apiServerURL")]
+    pub api_server_url: String,
+    /// A digest.
+    #[serde(rename = "apiServerCA")]
+    pub api_server_ca: String,
+    /// For an agent that registered itself, a digest of the registration that the URL and CA go with.
+    pub registration: Option<String>,
+    /// Under a paced rollout, a digest of the settings that the Cluster shares with its workspace.
+    pub shared: Option<String>,
     /// The source of each setting that was not built in.
     pub sources: BTreeMap<String, String>,
 }
@@ -79,6 +124,9 @@ pub struct Change {
     pub time: Time,
     /// Update, Restart, Rollout or Reregister.
     pub kind: String,
+    /// It put back what the agent had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repair: bool,
     pub reasons: Vec<ChangeReason>,
 }
 
@@ -104,10 +152,37 @@ pub struct ReportSummary {
     pub applied: Digest,
     pub applied_digest: Option<Digest>,
     pub applied_namespace: Box<str>,
-    pub version: Box<str>,
+    /// The applied URL and CA.
+    pub endpoint: [Box<str>; 2],
+    pub registration: Option<Digest>,
+    pub shared: Option<Digest>,
+    pub turn: Option<Box<Turn>>,
+    pub work_deadline: Option<jiff::Timestamp>,
+    pub repairs: Option<Box<Streak>>,
     /// The reason of the Ready condition.
     pub state: Box<str>,
     pub deployed_reason: Box<str>,
+}
+
+/// Repairs of the same thing, one after another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Streak {
+    pub field: Digest,
+    pub count: u32,
+    pub last: jiff::Timestamp,
+}
+
+/// A repair that held for this long has helped.
+const LASTING: jiff::SignedDuration = jiff::SignedDuration::from_hours(8);
+
+fn streak(changes: &[Change]) -> Option<Streak> {
+    let field =
+        |change: &Change| change.reasons.first().filter(|_| change.repair).map(|reason| Digest::of(&reason.field));
+    let newest = changes.first()?;
+    let repeats = changes
+        .windows(2)
+        .take_while(|pair| field(&pair[1]) == field(newest) && pair[0].time.0.duration_since(pair[1].time.0) < LASTING);
+    Some(Streak { field: field(newest)?, count: repeats.count() as u32 + 1, last: newest.time.0 })
 }
 
 impl ReportSummary {
@@ -119,11 +194,20 @@ impl ReportSummary {
             uid: raw.uid().into(),
             cluster_uid: raw.owner(Kind::Cluster).map(|owner| owner.uid.as_str().into()).unwrap_or_default(),
             conditions: conditions_digest(&status.conditions),
-            settings: digest(&(&status.settings, &status.notes)),
+            settings: digest(&status.details),
             applied: digest(&applied),
             applied_digest: Digest::parse(&applied.digest),
             applied_namespace: applied.namespace.into(),
-            version: applied.version.into(),
+            endpoint: [applied.api_server_url.into(), applied.api_server_ca.into()],
+            registration: applied.registration.as_deref().and_then(Digest::parse),
+            shared: applied.shared.as_deref().and_then(Digest::parse),
+            turn: status.turn.clone().map(Box::new),
+            work_deadline: status
+                .hold
+                .as_ref()
+                .filter(|hold| hold.reason == "WorkInProgress")
+                .and_then(|hold| Some(hold.until.as_ref()?.0)),
+            repairs: streak(&status.changes).map(Box::new),
             state: reason(READY),
             deployed_reason: reason(DEPLOYED),
         }

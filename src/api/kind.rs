@@ -34,6 +34,7 @@ pub enum Kind {
     BundleDeployment,
     GitRepo,
     FleetAgent,
+    AgentPolicy,
 }
 
 impl Kind {
@@ -59,7 +60,7 @@ impl Kind {
             | Bundle
             | BundleDeployment
             | GitRepo => "fleet.cattle.io/v1alpha1",
-            FleetAgent => "fleet-agent-operator.io/v1alpha1",
+            FleetAgent | AgentPolicy => "fleet-agent-operator.io/v1alpha1",
         }
     }
 

@@ -1,5 +1,6 @@
 //! The Kubernetes objects that we read and write: Fleet's kinds, cut down to the fields we use, and ours.
 
+pub mod agent_policy;
 pub mod bundle;
 pub mod cluster;
 #[cfg(test)]

@@ -69,7 +69,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let settings: Vec<Setting> = match resolve(&arguments, &client, &cluster).await {
         Ok(described) => {
             // Only a look at the cluster tells which URL and CA an agent holds on to.
-            let held = |name: &str| report.settings.iter().find(|s| s.name == name && s.source == "Deployed");
+            let held = |name: &str| report.details.settings.iter().find(|s| s.name == name && s.source == "Deployed");
             let resolved = |setting: &Described| Setting {
                 name: setting.name.to_owned(),
                 value: setting.value.clone(),
@@ -83,8 +83,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             described.iter().map(|setting| held(setting.name).map_or_else(|| resolved(setting), reported)).collect()
         }
         Err(error) => {
-            report.notes.push(format!("These are the last reported settings. {error}"));
-            report.settings.iter().map(reported).collect()
+            report.details.notes.push(format!("These are the last reported settings. {error}"));
+            report.details.settings.iter().map(reported).collect()
         }
     };
 
@@ -111,7 +111,7 @@ fn print(key: &Key, report: &FleetAgentStatus, settings: &[Setting]) {
             &format!("{}: {}. {}", condition.type_, condition.reason, condition.message),
         );
     }
-    report.notes.iter().for_each(|note| output::line(Tone::Pending, &format!("Note: {note}")));
+    report.details.notes.iter().for_each(|note| output::line(Tone::Pending, &format!("Note: {note}")));
 
     output::print(if report.changes.is_empty() { "\nNo changes are recorded.\n" } else { "\n" });
     if !report.changes.is_empty() {

@@ -19,7 +19,7 @@ use crate::{
 
 /// Room for `kubectl get -o yaml` of several thousand Clusters.
 const MAX_BYTES: u64 = 64 << 20;
-const KINDS: [Kind; 4] = [Kind::Cluster, Kind::ConfigMap, Kind::Secret, Kind::Deployment];
+const KINDS: [Kind; 5] = [Kind::Cluster, Kind::AgentPolicy, Kind::ConfigMap, Kind::Secret, Kind::Deployment];
 
 /// Where objects that name no namespace belong.
 pub struct Namespaces<'a> {

@@ -46,7 +46,11 @@ impl Arguments {
     pub async fn context(&self, client: &Client, agents: &AgentArguments) -> Result<Arc<Context>, Error> {
         let lease = client.get(&Kind::Lease.named(&self.system_namespace, OPERATOR)).await?;
         let announced = lease.as_ref().map(Announcement::on_lease).unwrap_or_default();
+        let [repair_interval, hold_deadline, move_deadline] = announced.seconds.map(std::time::Duration::from_secs);
         let options = Options {
+            repair_interval,
+            hold_deadline,
+            move_deadline,
             system_namespace: self.system_namespace.clone(),
             tuning: announced.tuning(),
             forced_version: agents.fleet_version.or(announced.fleet_version.parse().ok()),

@@ -16,7 +16,11 @@ use crate::{
         resolve::{Inputs, Installation, resolve},
         settings::Settings,
     },
-    api::{Key, Kind, ObjectId, RawObject, cluster::Cluster},
+    api::{
+        Key, Kind, ObjectId, RawObject,
+        agent_policy::{NAME, Policy},
+        cluster::Cluster,
+    },
     digest::Digest,
     fleet::{
         config::Config,
@@ -86,8 +90,19 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         let cluster = Cluster::from_raw(&RawObject::from_value(object)?, None);
         let secret =
             cluster.kubeconfig_secret.as_ref().and_then(|key| find(Kind::Secret, key)).map(Endpoint::of_secret);
-        let mut settings =
-            resolve(Inputs { installation, cluster: &cluster, secret: secret.as_ref(), deployed: None })?;
+        let policy_in = |namespace| {
+            find(Kind::AgentPolicy, &Key::new(namespace, NAME))
+                .map(|found| Ok::<_, Error>(Policy::from_raw(&RawObject::from_value(found)?).rules?))
+                .transpose()
+        };
+        let policies = [policy_in(cluster.key.namespace())?, policy_in(system_namespace)?];
+        let mut settings = resolve(Inputs {
+            installation,
+            cluster: &cluster,
+            policies: policies.each_ref().map(Option::as_ref),
+            secret: secret.as_ref(),
+            deployed: None,
+        })?;
         settings.notes.iter().for_each(|note| output::note(&format!("{}: {note}", cluster.key)));
         has_hidden |= !arguments.show_secrets && hide_secrets(&mut settings);
         let mut manifests = render::manifests(&settings);

@@ -37,6 +37,15 @@ pub struct Arguments {
     /// How often to check each imported agent when nothing suggests a change
     #[arg(long, env = "OPERATOR_REPAIR_INTERVAL", default_value = "10m", value_parser = positive_duration, value_name = "DURATION")]
     repair_interval: Duration,
+    /// The most agents that are repaired in a minute
+    #[arg(long, env = "OPERATOR_REPAIR_RATE", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
+    repair_rate: u32,
+    /// How long BundleDeployments that are being applied can hold a restart
+    #[arg(long, env = "OPERATOR_HOLD_DEADLINE", default_value = "15m", value_parser = positive_duration, value_name = "DURATION")]
+    hold_deadline: Duration,
+    /// How long an agent has to come back on a new management URL, CA or TLS mode
+    #[arg(long, env = "OPERATOR_MOVE_DEADLINE", default_value = "5m", value_parser = positive_duration, value_name = "DURATION")]
+    move_deadline: Duration,
     /// Seize Fleet's Lease, which puts its own agent management on standby
     #[arg(long, env = "OPERATOR_TAKEOVER", value_parser = BoolishValueParser::new())]
     takeover: bool,
@@ -124,13 +133,22 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     tuning.debug = arguments.debug.then_some(arguments.debug_level);
     tuning.disable_bootstrap = arguments.disable_bootstrap;
     let fleet_version = arguments.agents.fleet_version.map(|version| version.to_string()).unwrap_or_default();
-    let announcement = Announcement { variables: variables.into_inner(), debug: tuning.debug, fleet_version };
+    let announcement = Announcement {
+        variables: variables.into_inner(),
+        debug: tuning.debug,
+        fleet_version,
+        seconds: [arguments.repair_interval, arguments.hold_deadline, arguments.move_deadline]
+            .map(|span| span.as_secs()),
+    };
     let connection = arguments.connection.connect().await?;
     let options = Options {
         system_namespace: arguments.namespace.clone(),
         tuning,
         forced_version: arguments.agents.fleet_version,
         repair_interval: arguments.repair_interval,
+        repairs_per_minute: arguments.repair_rate,
+        hold_deadline: arguments.hold_deadline,
+        move_deadline: arguments.move_deadline,
         allowed_commands: arguments.agents.allow_exec,
         is_observing: arguments.observe,
         own_endpoint: connection.endpoint(),

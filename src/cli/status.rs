@@ -15,7 +15,7 @@ use crate::{
     agent::report::Urgency,
     api::{
         Key, Kind, OPERATOR,
-        fleet_agent::{Change, FleetAgentStatus, READY},
+        fleet_agent::{Change, FleetAgentStatus, Held, READY},
     },
     json::JsonExt,
     runtime::{
@@ -46,6 +46,8 @@ struct Row {
     version: String,
     last_seen: Option<Timestamp>,
     last_change: Option<Change>,
+    hold: Option<Held>,
+    old_endpoint: Option<String>,
 }
 
 pub fn tone(state: &str) -> Tone {
@@ -98,6 +100,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             version: report.applied.as_ref().map(|applied| applied.version.clone()).unwrap_or_default(),
             last_seen: cluster.time("/status/agent/lastSeen"),
             last_change: report.changes.first().cloned(),
+            hold: report.hold.clone(),
+            old_endpoint: report.details.old_endpoint.clone(),
         }
     };
     let mut rows: Vec<Row> = clusters.iter().map(row).collect();
@@ -106,14 +110,43 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     rows.iter().for_each(|row| *states.entry(&row.state).or_default() += 1);
     let manager = manager(&client, &arguments.view.system_namespace).await;
 
+    let policies = list_all(&client, Kind::AgentPolicy, Selector::default()).await.unwrap_or_default();
+    let rollouts: BTreeMap<String, &Value> =
+        (policies.iter().map(|policy| (Key::of(policy).to_string(), policy.at("/status/rollout"))))
+            .filter(|(_, rollout)| rollout.is_object())
+            .collect();
+
     if let Some(format) = arguments.view.output {
-        output::structured(format, &json!({"manager": manager, "states": states, "clusters": rows}));
+        output::structured(
+            format,
+            &json!({"manager": manager, "states": states, "rollouts": rollouts, "clusters": rows}),
+        );
         return Ok(ExitCode::SUCCESS);
     }
     let states: Vec<String> = states.iter().map(|(state, count)| format!("{count} {state}")).collect();
     let summary = format!("{}: {}", output::count(rows.len(), "Cluster"), states.join(", "));
     output::line(Tone::Plain, summary.trim_end_matches(": "));
     output::line(Tone::Plain, &format!("Managed by: {manager}"));
+    for (policy, rollout) in rollouts {
+        let counts =
+            ["updated", "changing", "waiting", "failed"].map(|name| format!("{} {name}", rollout[name])).join(", ");
+        let tone = if rollout["phase"] == crate::agent::pacing::HALTED { Tone::Bad } else { Tone::Plain };
+        output::line(
+            tone,
+            &format!("Rollout of {policy}: {}; {counts}, {} set aside", rollout.text("/phase"), rollout["setAside"]),
+        );
+    }
+    for (lag, heading) in [
+        ("Moving", "Still on an old management URL or CA"),
+        ("NeedsHand", "On an old management URL or CA, and to be moved by hand"),
+    ] {
+        let behind: Vec<String> = rows
+            .iter()
+            .filter(|row| row.old_endpoint.as_deref() == Some(lag))
+            .map(|row| format!("{}/{}", row.namespace, row.name))
+            .collect();
+        behind.chunks(50).for_each(|names| output::line(Tone::Pending, &format!("{heading}: {}", names.join(" "))));
+    }
     if !rows.is_empty() {
         output::print("\n");
         output::table(

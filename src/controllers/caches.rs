@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::{
     api::{
         Key, Kind, ObjectId, RawObject,
+        agent_policy::Policy,
         bundle::{AgentBundle, BundleDeployment},
         cluster::Cluster,
         fleet_agent::ReportSummary,
@@ -26,6 +27,7 @@ pub struct Caches {
     pub controller: Cache<FleetController>,
     pub clusters: Cache<Cluster>,
     pub reports: Cache<ReportSummary>,
+    pub policies: Cache<Policy>,
     pub bundles: Cache<AgentBundle>,
     pub bundle_deployments: Cache<BundleDeployment>,
     pub tokens: Cache<Token>,
@@ -89,6 +91,7 @@ impl Caches {
                 },
             ),
             reports: Cache::new(Kind::FleetAgent, all(), |raw, _| Some(ReportSummary::from_raw(raw))),
+            policies: Cache::new(Kind::AgentPolicy, all(), |raw, _| Some(Policy::from_raw(raw))),
             bundles: Cache::new(Kind::Bundle, in_a_set(), |raw, _| AgentBundle::from_raw(raw)),
             bundle_deployments: Cache::new(Kind::BundleDeployment, all(), |raw, _| BundleDeployment::from_raw(raw)),
             tokens: Cache::new(Kind::ClusterRegistrationToken, all(), |raw, _| Some(Token::from_raw(raw))),
@@ -105,7 +108,8 @@ impl Caches {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &dyn AnyCache> {
-        let single: [&dyn AnyCache; 10] = [
+        let single: [&dyn AnyCache; 11] = [
+            &self.policies,
             &self.config,
             &self.controller,
             &self.clusters,

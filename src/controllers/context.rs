@@ -35,6 +35,11 @@ pub struct Options {
     pub tuning: Tuning,
     pub forced_version: Option<Version>,
     pub repair_interval: Duration,
+    /// Over the whole fleet.
+    pub repairs_per_minute: u32,
+    /// How long work in progress can hold a restart.
+    pub hold_deadline: Duration,
+    pub move_deadline: Duration,
     /// The credential plugins that kubeconfigs may run.
     pub allowed_commands: Vec<String>,
     /// Look and report, but write nothing.
@@ -54,6 +59,7 @@ pub struct Queues {
     /// By the name of a registration that is gone.
     pub orphans: Queue,
     pub bootstrap: Queue,
+    pub rollouts: Queue,
 }
 
 pub struct Context {
@@ -146,6 +152,7 @@ impl Context {
                 registrations: queue("registration").hiding_names(),
                 orphans: queue("cleanup"),
                 bootstrap: queue("bootstrap"),
+                rollouts: queue("rollout"),
             },
             agents: Memories::default(),
             checked_values: Mutex::default(),

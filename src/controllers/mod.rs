@@ -6,6 +6,7 @@ pub mod caches;
 pub mod context;
 mod members;
 mod registration;
+mod rollout;
 mod token;
 mod watches;
 
@@ -43,7 +44,7 @@ async fn reconcile(context: &Arc<Context>) {
     let queues = &context.queues;
     let agents = queues.agents.run(SLOTS, |key, slot| agent::reconcile(context.clone(), key, slot));
     if context.options.is_observing {
-        let others = [&queues.tokens, &queues.registrations, &queues.orphans, &queues.bootstrap];
+        let others = [&queues.tokens, &queues.registrations, &queues.orphans, &queues.bootstrap, &queues.rollouts];
         tokio::join!(agents, join_all(others.map(|queue| queue.run(1, |_, _| async { Ok(None) }))));
         return;
     }
@@ -53,6 +54,7 @@ async fn reconcile(context: &Arc<Context>) {
         queues.tokens.run(SLOTS, |key, _| token::reconcile(context.clone(), key)),
         queues.registrations.run(SLOTS, |key, _| registration::reconcile(context.clone(), key)),
         queues.orphans.run(SLOTS, |key, _| registration::clean_up(context.clone(), key)),
+        queues.rollouts.run(1, |_, _| rollout::reconcile(context.clone())),
         queues.bootstrap.run(1, |_, _| bootstrap::reconcile(context.clone())),
     );
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, bootstrap, caches::by};
+use super::{Context, bootstrap, caches::by, rollout};
 use crate::{
     api::{Key, Kind, cluster::Cluster, member::Member, secret::SecretMeta},
     fleet::names,
@@ -24,9 +24,18 @@ pub fn connect(context: &Arc<Context>) {
     let caches = &context.caches;
     listen(context, &caches.config, |context, _, old, new| settings_changed(context, old != new));
     listen(context, &caches.controller, |context, _, old, new| settings_changed(context, old != new));
+    listen(context, &caches.policies, |context, _, old, new| {
+        if old.map(|policy| &policy.rules) != new.map(|policy| &policy.rules) {
+            wake_all_clusters(context);
+        }
+        rollout::wake(context);
+    });
     listen(context, &caches.clusters, cluster_changed);
     listen(context, &caches.secrets, secret_changed);
     listen(context, &caches.reports, |context, key, old, new| {
+        if old.and_then(|report| report.turn.as_ref()) != new.and_then(|report| report.turn.as_ref()) {
+            rollout::wake(context);
+        }
         if old.is_some() && old != new {
             context.queues.agents.add(key);
         }
@@ -38,6 +47,9 @@ pub fn connect(context: &Arc<Context>) {
     });
     listen(context, &caches.bundle_deployments, |context, key, old, new| {
         if let Some(cluster) = context.caches.cluster_of_namespace(key.namespace()).filter(|_| old != new) {
+            if old.is_some_and(|old| old.is_applying) && *key != Key::new(key.namespace(), cluster.bundle().name()) {
+                context.agents.note_work(&cluster.key);
+            }
             context.queues.agents.add(&cluster.key);
         }
     });
@@ -86,6 +98,7 @@ fn settings_changed(context: &Context, has_changed: bool) {
 }
 
 fn wake_all_clusters(context: &Context) {
+    context.agents.begin_epoch();
     context.caches.clusters.keys().iter().for_each(|key| context.queues.agents.add(key));
 }
 

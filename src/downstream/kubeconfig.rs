@@ -69,6 +69,12 @@ impl Kubeconfig {
         })
     }
 
+    pub fn for_token(endpoint: &crate::agent::endpoint::Endpoint, token: &str) -> Self {
+        let ca = json::secret_data([("ca", endpoint.ca.as_str())]);
+        let cluster = json!({"server": endpoint.url, "certificate-authority-data": ca["ca"]});
+        Self { cluster: pick(&cluster, &CLUSTER_FIELDS), user: json!({"token": token}), plugin: None }
+    }
+
     pub fn server(&self) -> &str {
         self.cluster.text("/server")
     }

@@ -113,6 +113,8 @@ impl Writer {
                 ('\n', _) => write!(escaped, "\\n"),
                 ('\t', _) => write!(escaped, "\\t"),
                 ('\r', _) => write!(escaped, "\\r"),
+                ('\u{2028}', _) => write!(escaped, "\\L"),
+                ('\u{2029}', _) => write!(escaped, "\\P"),
                 _ if is_printable(c) => write!(escaped, "{c}"),
                 (_, code @ ..0x100) => write!(escaped, "\\x{code:02X}"),
                 (_, code @ ..0x10000) => write!(escaped, "\\u{code:04X}"),

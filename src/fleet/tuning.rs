@@ -69,12 +69,20 @@ impl Tuning {
 }
 
 /// The operator's own settings, which its leader puts on its Lease so that commands predict what it does.
-#[derive(Clone, Debug, Default, serde::Deserialize, serde::Serialize)]
+#[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Announcement {
     pub variables: std::collections::BTreeMap<String, String>,
     pub debug: Option<i32>,
     pub fleet_version: String,
+    /// The repair interval, the hold deadline and the move deadline.
+    pub seconds: [u64; 3],
+}
+
+impl Default for Announcement {
+    fn default() -> Self {
+        Self { variables: Default::default(), debug: None, fleet_version: String::new(), seconds: [600, 900, 300] }
+    }
 }
 
 impl Announcement {

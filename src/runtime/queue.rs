@@ -70,10 +70,15 @@ impl Queue {
 
     /// Reconciles the key as soon as possible, even if it is backing off.
     pub fn add(&self, key: &Key) {
+        self.add_after(key, Duration::ZERO);
+    }
+
+    /// Gathers all that is added meanwhile into one reconcile.
+    pub fn add_after(&self, key: &Key, delay: Duration) {
         let mut waiting = self.waiting.lock();
         if waiting.insert(key.clone()) {
             self.metrics.depth.set(waiting.len() as i64);
-            self.schedule(key.clone(), Duration::ZERO);
+            self.schedule(key.clone(), delay);
         }
     }
 

@@ -20,6 +20,7 @@ use crate::{api::Key, fleet::version::Version};
 const MAX_TROUBLED_PER_STATE: usize = 20;
 const LOOP_RESTARTS: usize = 4;
 const LOOP_WINDOW: Duration = Duration::from_secs(30 * 60);
+const SLOW_REGISTRATION: Duration = Duration::from_secs(10 * 60);
 const REDEPLOY_LOOP: &str = "RedeployLoop";
 
 /// A setting's name and source.
@@ -31,6 +32,7 @@ pub struct AgentFacts {
     pub version: Option<Version>,
     /// The kind of change that is held, or that `--observe` would make.
     pub pending: Option<&'static str>,
+    pub hold: Option<&'static str>,
     pub sources: Vec<(&'static str, &'static str)>,
 }
 
@@ -38,6 +40,8 @@ struct Entry {
     facts: AgentFacts,
     sources: Sources,
     restarts: Vec<Instant>,
+    /// When it entered its state.
+    since: Instant,
 }
 
 #[derive(Default)]
@@ -46,6 +50,8 @@ struct Fleet {
     /// Most agents have the same sources, so they share one list.
     source_lists: HashSet<Sources>,
     has_cluster_series: bool,
+    /// Each policy that paces rollouts, and whether it has halted.
+    rollouts: Vec<(Key, bool)>,
 }
 
 #[derive(Clone, Default)]
@@ -62,8 +68,13 @@ impl Census {
         let list = std::mem::take(&mut facts.sources);
         let sources = fleet.source_lists.get(list.as_slice()).cloned().unwrap_or_else(|| list.into());
         fleet.source_lists.insert(sources.clone());
+        let since = fleet
+            .agents
+            .get(cluster)
+            .filter(|old| old.facts.state == facts.state)
+            .map_or_else(Instant::now, |old| old.since);
         let (state, restarts) = fleet.agents.remove(cluster).map(|old| (old.facts.state, old.restarts)).unzip();
-        fleet.agents.insert(cluster.clone(), Entry { facts, sources, restarts: restarts.unwrap_or_default() });
+        fleet.agents.insert(cluster.clone(), Entry { facts, sources, since, restarts: restarts.unwrap_or_default() });
         state
     }
 
@@ -74,13 +85,19 @@ impl Census {
         }
     }
 
+    pub fn record_rollouts(&self, rollouts: Vec<(Key, bool)>) {
+        self.0.lock().rollouts = rollouts;
+    }
+
     pub fn forget(&self, cluster: &Key) {
         self.0.lock().agents.remove(cluster);
     }
 
     /// A replica that no longer leads knows nothing current.
     pub fn clear(&self) {
-        self.0.lock().agents.clear();
+        let mut fleet = self.0.lock();
+        fleet.agents.clear();
+        fleet.rollouts.clear();
     }
 }
 
@@ -94,11 +111,11 @@ fn count(series: &mut Series, labels: &[(&'static str, &str)]) -> i64 {
 
 impl Collector for Census {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let [mut agents, mut settings, mut pending, mut troubles, mut troubled, mut clusters] =
-            <[Series; 6]>::default();
+        let [mut agents, mut settings, mut pending, mut troubles, mut troubled, mut clusters, mut held] =
+            <[Series; 7]>::default();
         let mut sources: BTreeMap<(&str, &str), i64> = BTreeMap::new();
         let fleet = self.0.lock();
-        for (key, Entry { facts, sources: list, restarts }) in &fleet.agents {
+        for (key, Entry { facts, sources: list, restarts, since }) in &fleet.agents {
             let version = facts.version.map_or("unknown".to_owned(), |version| version.to_string());
             let named = |state| [("workspace", key.namespace()), ("cluster", key.name()), ("state", state)];
             count(&mut agents, &[("state", facts.state), ("version", &version)]);
@@ -106,9 +123,13 @@ impl Collector for Census {
             if let Some(kind) = facts.pending {
                 count(&mut pending, &[("kind", kind)]);
             }
+            if let Some(reason) = facts.hold {
+                count(&mut held, &[("reason", reason)]);
+            }
+            let is_troubled =
+                facts.is_troubled || (facts.state == "Registering" && since.elapsed() > SLOW_REGISTRATION);
             let is_looping = restarts.get(LOOP_RESTARTS - 1).is_some_and(|oldest| oldest.elapsed() < LOOP_WINDOW);
-            for state in
-                [facts.is_troubled.then_some(facts.state), is_looping.then_some(REDEPLOY_LOOP)].into_iter().flatten()
+            for state in [is_troubled.then_some(facts.state), is_looping.then_some(REDEPLOY_LOOP)].into_iter().flatten()
             {
                 if count(&mut troubles, &[("state", state)]) <= MAX_TROUBLED_PER_STATE as i64 {
                     count(&mut troubled, &named(state));
@@ -118,6 +139,11 @@ impl Collector for Census {
                 count(&mut clusters, &[named(facts.state).as_slice(), &[("version", &version)]].concat());
             }
         }
+        let halted = fleet
+            .rollouts
+            .iter()
+            .map(|(key, is_halted)| (vec![("policy", key.to_string())], i64::from(*is_halted)))
+            .collect();
         drop(fleet);
         for ((setting, source), total) in sources {
             settings.insert(vec![("setting", setting.to_owned()), ("source", source.to_owned())], total);
@@ -126,6 +152,8 @@ impl Collector for Census {
             ("agents", "Agents by state and Fleet version.", agents),
             ("settings", "Agents by where each setting comes from.", settings),
             ("pending_changes", "Agents with a change that is held, or that --observe would make.", pending),
+            ("held_agents", "Agents whose change is held, by the reason.", held),
+            ("rollout_halted", "1 if the policy's rollout has used up its failure budget.", halted),
             ("troubled_agents", "Agents that need attention.", troubles),
             ("troubled_cluster_info", "Names the first troubled clusters of each state.", troubled),
             ("cluster_info", "Every cluster, with --cluster-metrics.", clusters),
@@ -151,7 +179,14 @@ mod tests {
     use crate::telemetry::metrics::Metrics;
 
     fn facts(state: &'static str) -> AgentFacts {
-        AgentFacts { state, is_troubled: state != "Ready", version: None, pending: None, sources: Vec::new() }
+        AgentFacts {
+            state,
+            is_troubled: state != "Ready",
+            version: None,
+            pending: None,
+            hold: None,
+            sources: Vec::new(),
+        }
     }
 
     #[test]

@@ -59,7 +59,7 @@ fn an_allow_listed_credential_plugin_is_run() {
         json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/cat", "args": [plugin]}});
     bed.kubeconfig_secret("edge", json!({"value": kubeconfig.to_string()}));
     bed.add_cluster("edge", json!({}));
-    let _running = running(&bed, &[], &["--allow-exec=/bin/cat"]);
+    let _running = running(&bed, NONE, &["--allow-exec=/bin/cat"]);
     bed.wait_for_history("edge", &[]);
 }
 
@@ -156,7 +156,7 @@ fn a_secret_in_another_namespace_needs_a_label_before_it_is_used() {
     bed.kubeconfig_secret("cattle-fleet-system/listed", json!({"value": proxy.kubeconfig()}));
     bed.add_cluster("edge", json!({"kubeConfigSecretNamespace": "elsewhere"}));
     bed.add_cluster("listed", json!({"kubeConfigSecretNamespace": SYSTEM}));
-    let (operator, _agents) = running(&bed, &[], &[]);
+    let (operator, _agents) = running(&bed, NONE, &[]);
     let label = |workspace| {
         let labels = json!({"fleet.cattle.io/kubeconfig-referenceable-from": workspace});
         bed.management.patch("secrets", "elsewhere/edge-kubeconfig", json!({"metadata": {"labels": labels}}));

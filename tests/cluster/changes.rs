@@ -13,7 +13,7 @@ fn respellings_reorderings_and_a_rotated_kubeconfig_touch_nothing() {
     let resources = |memory, cpu| json!({"limits": {"memory": memory, "cpu": cpu}});
     bed.configure(json!({"agentCheckinInterval": "15m", "garbageCollectionInterval": "1h"}));
     bed.import("edge", json!({"agentTolerations": tolerations, "agentResources": resources("1Gi", "500m")}));
-    let (operator, _agents) = running(&bed, &[], &["--repair-interval=300ms"]);
+    let (operator, _agents) = running(&bed, NONE, &["--repair-interval=300ms"]);
     bed.wait_for("edge", "Ready");
 
     let (downstream, management) = (bed.downstream.audit(), bed.management.audit());
@@ -98,7 +98,7 @@ fn pod_settings_are_set_and_removed_in_place_whoever_wrote_them_first() {
 fn an_agent_arrives_as_soon_as_a_url_is_known() {
     let bed = bed();
     bed.configure(json!({"apiServerURL": null}));
-    let (operator, _agents) = running(&bed, &[], &[]);
+    let (operator, _agents) = running(&bed, NONE, &[]);
     let downstream = bed.downstream.audit();
     bed.import("edge", json!({}));
     assert_contains(&bed.wait_for("edge", "WaitingForURL"), &["fleet-controller", "apiServerURL is not set", "Set it"]);

@@ -142,8 +142,8 @@ fn the_agents_config_has_a_label_map_before_its_workload_exists() {
 #[test]
 fn a_restart_with_a_hundred_clusters_writes_nothing_but_leases() {
     let bed = bed();
-    let names: Vec<String> = (0..100).map(|number| format!("cluster{number}")).collect();
-    let (mut operator, agents) = running(&bed, &names.iter().map(String::as_str).collect::<Vec<_>>(), &[]);
+    let names = names("cluster", 100);
+    let (mut operator, agents) = running(&bed, &names, &[]);
     assert!(operator.terminate().success());
 
     let audits = [bed.management.audit(), bed.downstream.audit()];
@@ -171,7 +171,7 @@ fn a_server_under_a_path_and_a_client_certificate_both_work() {
     bed.kubeconfig_secret("with.dot", json!({"value": kubeconfig.to_string()}));
     bed.add_cluster("proxied", json!({}));
     bed.add_cluster("with.dot", json!({"agentNamespace": null}));
-    let _running = running(&bed, &[], &[]);
+    let _running = running(&bed, NONE, &[]);
     bed.wait_for_history("proxied", &[]);
     bed.wait_for_history("with.dot", &[]);
     assert!(rancher.connections() > 0 && !bed.deployment(SYSTEM).is_null());

@@ -95,7 +95,7 @@ fn deleted_clusters_leave_nothing_behind_even_while_the_operator_is_down() {
     let before = counts();
 
     let agents = bed.agents();
-    let imported: Vec<String> = (0..20).map(|number| format!("imported{number}")).collect();
+    let imported = names("imported", 20);
     imported.iter().for_each(|name| drop(bed.import(name, json!({}))));
     let enrolments: Vec<Enrolment> = (0..80).map(|number| request(&values, &format!("client{number}"))).collect();
     let credentials: Vec<Credential> =
@@ -182,7 +182,7 @@ fn an_older_agent_that_names_no_token_can_register_once() {
 #[test]
 fn without_the_controller_manager_requests_wait_visibly_and_get_no_empty_token() {
     let bed = bed();
-    let (_operator, _agents) = running(&bed, &[], &[]);
+    let (_operator, _agents) = running(&bed, NONE, &[]);
     let values = bed.token("join");
     bed.management.stop_controllers();
     let enrolment = request(&values, "patient");

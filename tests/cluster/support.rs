@@ -6,15 +6,17 @@ pub use serde_json::{Value, json};
 pub const BINARY: &str = env!("CARGO_BIN_EXE_fleet-agent-operator");
 pub const NEXT_IMAGE: &str = "rancher/fleet-agent:v0.16.2";
 
+pub const NONE: &[&str] = &[];
+
 pub fn bed() -> Bed {
     Bed::new(BINARY)
 }
 
 /// An operator, and these Clusters with working agents.
-pub fn running(bed: &Bed, clusters: &[&str], arguments: &[&str]) -> (Operator, Kubelet) {
+pub fn running(bed: &Bed, clusters: &[impl AsRef<str>], arguments: &[&str]) -> (Operator, Kubelet) {
     let (operator, agents) = (bed.operator(arguments), bed.agents());
-    clusters.iter().for_each(|cluster| drop(bed.import(cluster, json!({}))));
-    clusters.iter().for_each(|cluster| drop(bed.wait_for(cluster, "Ready")));
+    clusters.iter().for_each(|cluster| drop(bed.import(cluster.as_ref(), json!({}))));
+    clusters.iter().for_each(|cluster| drop(bed.wait_for(cluster.as_ref(), "Ready")));
     operator.settle();
     (operator, agents)
 }
@@ -71,4 +73,21 @@ pub fn restrict_deployments(bed: &Bed, namespace: &str, rule: &str, refused_patc
     );
     let probe = format!("{namespace}/fleet-agent?dryRun=All");
     until("the policy is in force", || bed.downstream.try_patch("deployments", &probe, refused_patch.clone()).is_err());
+}
+
+/// Runs a command to its end. Returns its exit status, and its output followed by its errors.
+pub fn outcome(command: &mut std::process::Command) -> (i32, String) {
+    let output = command.output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[track_caller]
+pub fn succeeds(command: &mut std::process::Command) -> String {
+    let (status, text) = outcome(command);
+    assert_eq!(status, 0, "{text}");
+    text
+}
+
+pub fn names(prefix: &str, count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("{prefix}{number}")).collect()
 }

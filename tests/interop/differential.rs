@@ -16,7 +16,21 @@ const DOWNSTREAM_KINDS: &str = "namespaces serviceaccounts secrets configmaps cl
     networkpolicies poddisruptionbudgets priorityclasses";
 
 /// The deliberate differences, each with its reason in docs/compatibility.md: an object and a field.
-const DELIBERATE: [(&str, &str); 0] = [];
+const DELIBERATE: [(&str, &str); 12] = [
+    ("", "/annotations/objectset.rio.cattle.io/applied"),
+    ("", "/annotations/fleet-agent-operator.io/"),
+    ("management clusters", "/annotations/fleet.cattle.io/registered-token"),
+    ("configmaps plain/", "/data/config/labels"),
+    ("request-of-plain", "/spec/clusterLabels"),
+    ("namespaces cattle-fleet-system ", "objectset.rio.cattle.io/"),
+    ("clusters fleet-local/local", "/status/agent/namespace"),
+    // The main controller's fields, which Fleet's agent management writes as zeroes.
+    ("management clusters", "/status/display"),
+    ("management clusters", "/status/summary/"),
+    ("management clusters", "/status/resourceCounts/"),
+    ("management clusters", "eadyGitRepos"),
+    ("management clusters", "eadyHelmOps"),
+];
 
 struct Scenario {
     config: Value,
@@ -111,29 +125,37 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
         command.args(scenario.arguments).envs(scenario.env.iter().copied());
         command
     };
+    let add = |name: &str, spec: &Value| {
+        let own = json!({"apiServerURL": bed.other_url(), "apiServerCA": bed.management.ca.repeat(2)});
+        bed.kubeconfig_secret(name, if name == "overridden" { own } else { json!({}) });
+        let mut cluster = json!({"kubeConfigSecret": format!("{name}-kubeconfig"), "agentNamespace": name});
+        merge(&mut cluster, spec.clone());
+        let labels = (name != "plain").then(|| json!({"tier": "edge", "provider.cattle.io/x": "y"}));
+        bed.management.add(
+            "Cluster",
+            &format!("{WORKSPACE}/{name}"),
+            json!({"metadata": {"labels": labels}, "spec": cluster}),
+        );
+    };
+    clusters().iter().for_each(|(name, spec)| add(name, spec));
     let _fleet = is_fleet.then(|| Process::start("fleet", &mut prepared(fleet.agent_management_command(bed))));
     let _ours = (!is_fleet).then(|| bed.operator_from(prepared(bed.run_command(&[]))));
     let _agents = (bed.agents(), Kubelet::simulating(&bed.management));
-    // The PriorityClass has one name per cluster, and Fleet deletes it with each import. So it comes last.
-    let priority = json!({"clientID": "id-priority", "agentSchedulingCustomization": {
-        "priorityClass": {"value": 7, "preemptionPolicy": "Never"}, "podDisruptionBudget": {"minAvailable": "1"},
-    }});
-    for batch in [clusters(), vec![("priority".to_owned(), priority)]] {
-        for (name, spec) in &batch {
-            let own = json!({"apiServerURL": bed.other_url(), "apiServerCA": bed.management.ca.repeat(2)});
-            bed.kubeconfig_secret(name, if name == "overridden" { own } else { json!({}) });
-            let mut cluster = json!({"kubeConfigSecret": format!("{name}-kubeconfig"), "agentNamespace": name});
-            merge(&mut cluster, spec.clone());
-            let labels = (name != "plain").then(|| json!({"tier": "edge", "provider.cattle.io/x": "y"}));
-            bed.management.add(
-                "Cluster",
-                &format!("{WORKSPACE}/{name}"),
-                json!({"metadata": {"labels": labels}, "spec": cluster}),
-            );
-        }
-        batch.iter().for_each(|(name, _)| wait_for_check_in(bed, name));
-        wait_until_fleet_rests(bed);
+    clusters().iter().for_each(|(name, _)| wait_for_check_in(bed, name));
+    wait_until_fleet_rests(bed);
+    // With pull Secrets in its config, Fleet makes no Bundle for a Cluster that comes later, and cannot import it.
+    if !scenario.config["imagePullSecrets"].is_null() {
+        return snapshot(bed);
     }
+
+    // The PriorityClass has one name per cluster, and Fleet deletes it with each import. So it comes last.
+    add(
+        "priority",
+        &json!({"clientID": "id-priority", "agentSchedulingCustomization": {
+            "priorityClass": {"value": 7, "preemptionPolicy": "Never"}, "podDisruptionBudget": {"minAvailable": "1"},
+        }}),
+    );
+    wait_for_check_in(bed, "priority");
     let labels = json!({"tier": "own", "management.cattle.io/x": "y"});
     let credential = Enrolment::request(&bed.token("join"), "self-registered", &labels).unwrap().wait();
     until("it checks in", || credential.check_in(SYSTEM));
@@ -229,10 +251,14 @@ fn flatten(path: String, value: &Value, fields: &mut BTreeMap<String, Value>) {
 fn fleet_and_the_operator_leave_the_same_objects() {
     let fleet = Fleet::version(NEWEST);
     let bed = fleet.bed(BINARY);
-    let (mut unexplained, mut explained, mut compared) = (Vec::new(), BTreeSet::new(), 0);
+    let (mut unexplained, mut explained, mut compared) = (Vec::new(), BTreeSet::new(), [0, 0]);
     for (number, scenario) in scenarios().iter().enumerate() {
         let [theirs, ours] = [true, false].map(|is_fleet| run(&bed, &fleet, scenario, is_fleet));
-        compared += theirs.len();
+        compared[0] += theirs.len();
+        compared[1] += theirs
+            .keys()
+            .filter(|field| field.starts_with("management clusters ") && field.ends_with(" /metadata/name"))
+            .count();
         for field in theirs.keys().chain(ours.keys()).collect::<BTreeSet<_>>() {
             if theirs.get(field) == ours.get(field) {
                 continue;
@@ -247,7 +273,7 @@ fn fleet_and_the_operator_leave_the_same_objects() {
             }
         }
     }
-    println!("compared {compared} fields of {} Clusters", scenarios().len() * (clusters().len() + 2));
+    println!("compared {} fields, with {} Clusters", compared[0], compared[1]);
     assert!(unexplained.is_empty(), "{}", unexplained.join("\n"));
     assert_eq!(explained.len(), DELIBERATE.len(), "only these differences are left: {explained:?}");
 }

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::{
     ChangeKind::{Reregister, Restart, Update},
     Comparison, NOT_INSTALLED, Plan,
+    moves::{Journey, ROLLBACK},
 };
 use crate::{
     agent::{
@@ -31,6 +32,8 @@ impl Comparison<'_> {
             plan.because(Reregister, "namespace", format!("{} -> {}", former.namespace, agent.namespace));
         } else if agent.workloads().next().is_none() && agent.credential().is_none() {
             plan.because(Reregister, NOT_INSTALLED, format!("not installed in namespace {}", agent.namespace));
+        } else if self.journey == Journey::Returning {
+            plan.because(Restart, ROLLBACK, "the agent did not come back on the new management URL, CA or TLS mode");
         } else {
             self.explain_credential(plan);
             self.explain_generation(plan);
@@ -135,7 +138,8 @@ impl Comparison<'_> {
 
     /// Writes the config together with the record of the restart that it calls for.
     pub(super) fn write_config_map(&self, plan: &mut Plan) -> State {
-        let mut state = self.agent.state();
+        let before = self.agent.state();
+        let mut state = before.clone();
         let is_reregistering = plan.has(Reregister);
         let is_restarting = is_reregistering || plan.has(Restart);
         let config_fields = ["config", "clientID", "agentTLSMode", "labels"];
@@ -145,6 +149,7 @@ impl Comparison<'_> {
         state.generation = Some(*self.settings().redeploy_generation);
         state.ca = Some(ca_digest(&self.settings().ca));
         state.namespaces.clone_from(&self.live.former_namespaces);
+        self.record_move(&before, &mut state, plan);
         if is_restarting {
             let pods: Vec<String> = self.agent.pods().map(|pod| pod.uid().to_owned()).collect();
             let template = if pods.is_empty() { String::new() } else { self.template_digest() };

@@ -65,9 +65,15 @@ impl Comparison<'_> {
             plan.because(ChangeKind::Update, LEFTOVERS, format!("the agent has left namespace {}", former.namespace));
             plan.downstream(removal(self.live, former.namespace));
         }
-        if let Some(live) = self.agent.config_map().filter(|_| has_formers && !state.namespaces.is_empty()) {
+        let is_move_over = self.is_move_over(state);
+        if is_move_over && plan.reasons.is_empty() {
+            plan.because(ChangeKind::Update, LEFTOVERS, "the record of a move goes");
+        }
+        let is_outdated = is_move_over || (has_formers && !state.namespaces.is_empty());
+        if let Some(live) = self.agent.config_map().filter(|_| is_outdated) {
             let mut patch = json!({"metadata": {"uid": live.uid()}});
-            State { namespaces: Vec::new(), ..state.clone() }.write_to(&mut patch);
+            State { namespaces: Vec::new(), r#move: state.r#move.clone().filter(|_| !is_move_over), ..state.clone() }
+                .write_to(&mut patch);
             plan.downstream([Write::Patch(ObjectId::of(live), patch)]);
         }
     }
@@ -80,7 +86,6 @@ pub fn removal(live: &Observed, namespace: &str) -> Vec<Write> {
         Kind::Service.named(namespace, names::AGENT),
         Kind::PodDisruptionBudget.named(namespace, names::DISRUPTION_BUDGET),
         Kind::NetworkPolicy.named(namespace, names::NETWORK_POLICY),
-        Kind::ClusterRoleBinding.named("", &names::agent_role_binding(namespace)),
         Kind::ClusterRole.named("", &names::agent_role(namespace)),
         Kind::ServiceAccount.named(namespace, names::AGENT),
         Kind::Secret.named(namespace, names::BOOTSTRAP_SECRET),
@@ -89,6 +94,12 @@ pub fn removal(live: &Observed, namespace: &str) -> Vec<Write> {
         Kind::ConfigMap.named(namespace, names::AGENT),
     ];
     let agent = live.agent(namespace);
-    let objects = agent.workloads().chain(agent.copied_secrets()).chain(ids.iter().filter_map(|id| live.get(id)));
+    // An agent that outlived its BundleDeployments would uninstall them, so it loses its rights first.
+    let rights = live.get(&Kind::ClusterRoleBinding.named("", &names::agent_role_binding(namespace)));
+    let objects = rights
+        .into_iter()
+        .chain(agent.workloads())
+        .chain(agent.copied_secrets())
+        .chain(ids.iter().filter_map(|id| live.get(id)));
     objects.map(Write::delete).collect()
 }

@@ -2,15 +2,23 @@
 //!
 //! A plan is a function of live objects only. So after a crash the next plan is the rest of this one.
 
+mod holds;
 mod identity;
 mod leftovers;
+mod moves;
 mod rollout;
 mod support;
 
 use jiff::Timestamp;
 use serde_json::Value;
 
-pub use self::{leftovers::removal, support::priority_class_is_contested};
+use self::{holds::Exposure, moves::Journey};
+pub use self::{
+    holds::Hold,
+    leftovers::removal,
+    moves::{endpoint_digest, may_roll_back},
+    support::priority_class_is_contested,
+};
 use super::{
     bundle::{self, LiveBundle},
     compare::workload,
@@ -84,23 +92,14 @@ pub enum Wait {
     Paused,
     /// Kubernetes is about to finish something, such as stopping the agent in its old namespace.
     Kubernetes,
+    /// The agent is trying a new management endpoint. If it has not arrived by then, it goes back.
+    Moving { until: Timestamp },
+    /// It did not arrive, and has its old credential again.
+    RolledBack,
+    /// It did not arrive, and its old credential no longer works.
+    Stranded,
     /// The change has not begun.
     Held(Hold),
-}
-
-/// A reason not to restart a working agent just now. A forced redeploy ignores it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hold {
-    /// Fleet's Deployment and its agent image differ in version, so more changes are on their way.
-    FleetUpgrade { until: Timestamp },
-}
-
-impl Hold {
-    pub fn until(self) -> Option<Timestamp> {
-        match self {
-            Self::FleetUpgrade { until } => Some(until),
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -109,6 +108,12 @@ pub struct Plan {
     /// A dry run that must pass before any step. Its result is [`Situation::admitted`].
     pub rehearsal: Option<Write>,
     pub steps: Vec<Step>,
+    /// What the steps would be but for a hold.
+    pub held_steps: Vec<Step>,
+    /// It puts back what the agent had.
+    pub is_repair: bool,
+    /// It follows a new management endpoint that the whole fleet shares.
+    pub is_shared_move: bool,
     /// The steps are only an outline until [`Situation::token`] is given.
     pub needs_token: bool,
     pub wait: Option<Wait>,
@@ -144,8 +149,20 @@ impl Plan {
         self.reasons.iter().any(|reason| reason.kind == kind)
     }
 
-    fn hold(&mut self, hold: Hold) {
-        self.wait = Some(Wait::Held(hold));
+    pub fn hold(&mut self, hold: Hold) {
+        self.held_steps = std::mem::take(&mut self.steps);
+        (self.wait, self.needs_token, self.has_leftovers) = (Some(Wait::Held(hold)), false, false);
+    }
+
+    fn sort_reasons(&mut self) {
+        self.reasons.sort_by_key(|reason| std::cmp::Reverse(reason.kind));
+        self.reasons.dedup();
+    }
+
+    fn hold_if_need_be(&mut self, holds: &[Hold], agent: Exposure) {
+        if let Some(hold) = holds.iter().find(|hold| hold.applies(self, agent)) {
+            self.hold(*hold);
+        }
     }
 
     fn send(&mut self, target: Target, writes: impl IntoIterator<Item = Write>) {
@@ -167,7 +184,14 @@ pub struct Situation<'a> {
     pub status: &'a Value,
     pub is_paused: bool,
     pub is_silent: bool,
-    pub hold: Option<Hold>,
+    /// The first that applies to the change holds it.
+    pub holds: &'a [Hold],
+    /// The agent is known to have had these very settings, so any difference is damage.
+    pub is_settled: bool,
+    /// How long an agent has to come back on a new management endpoint.
+    pub move_deadline: std::time::Duration,
+    /// The credential that was set aside is known not to work any more.
+    pub is_previous_dead: bool,
     /// The UID of the Cluster's namespace, which owns the Bundle. `None` with `manageAgent: false`.
     pub bundle_owner: Option<&'a str>,
     pub bundle: Option<&'a LiveBundle>,
@@ -189,12 +213,14 @@ pub fn plan(situation: Situation) -> Plan {
     match situation.live {
         Some(live) => {
             let agent = live.agent(&situation.settings.namespace);
-            Comparison { situation, live, agent, objects: &objects }.plan(&mut plan);
+            let journey = moves::journey(&situation, agent);
+            let is_back = matches!(journey, Journey::Returning | Journey::Returned);
+            let old = is_back.then(|| moves::rolled_back(&situation, agent)).flatten();
+            let situation = Situation { settings: old.as_ref().unwrap_or(situation.settings), ..situation };
+            Comparison { situation, live, agent, objects: &objects, journey }.plan(&mut plan);
         }
         None => plan_bundle_alone(&situation, &objects, &mut plan),
     }
-    plan.reasons.sort_by_key(|reason| std::cmp::Reverse(reason.kind));
-    plan.reasons.dedup();
     plan
 }
 
@@ -231,10 +257,12 @@ fn plan_bundle_alone(situation: &Situation, objects: &[Value], plan: &mut Plan) 
         rollout::explain(&workload::differences(wanted, bundled), wanted, bundled, plan);
     }
     explain_bundle(situation, &write, plan);
-    match situation.hold.filter(|_| plan.has(ChangeKind::Rollout) && !situation.is_silent) {
-        Some(hold) => plan.hold(hold),
-        None => plan.send(Target::Management, [write]),
-    }
+    plan.sort_reasons();
+    plan.send(Target::Management, [write]);
+    plan.hold_if_need_be(
+        situation.holds,
+        Exposure { would_restart: plan.has(ChangeKind::Rollout), is_working: !situation.is_silent },
+    );
 }
 
 /// The Bundle is a reason of its own only when no other difference accounts for it.
@@ -253,6 +281,7 @@ struct Comparison<'a> {
     agent: LiveAgent<'a>,
     /// What the Bundle should hold.
     objects: &'a [Value],
+    journey: Journey,
 }
 
 impl Comparison<'_> {
@@ -262,6 +291,7 @@ impl Comparison<'_> {
             pod_trouble: health::pod_trouble(self.agent),
             is_starting: !self.agent.pods().all(is_ready),
             is_registering: !self.has_checked_in(),
+            is_proven: self.is_proven(),
         };
         if self.is_moving() && self.is_frozen() {
             self.explain_identity(plan);
@@ -275,9 +305,7 @@ impl Comparison<'_> {
         let rollout = self.rollout(bundle.is_some(), plan);
         let has_namespace = self.live.get(&Kind::Namespace.named("", self.agent.namespace)).is_some();
         let late_rehearsal = plan.rehearsal.take_if(|_| !has_namespace);
-        if let Some(hold) = self.situation.hold.filter(|_| self.can_be_held(bundle.is_some(), plan)) {
-            return plan.hold(hold);
-        }
+        let exposure = self.exposure(bundle.is_some(), plan);
 
         self.mark_former_namespaces(plan);
         if !has_namespace {
@@ -287,6 +315,7 @@ impl Comparison<'_> {
         let state = self.write_config_map(plan);
         plan.downstream(support.writes);
         self.reregister(plan);
+        self.roll_back(plan);
         let is_alone = self.stop_former_agents(plan);
         if let Some(write) = bundle.filter(|_| is_alone) {
             explain_bundle(&self.situation, &write, plan);
@@ -304,22 +333,47 @@ impl Comparison<'_> {
         if plan.reasons.iter().any(is_a_new_place) {
             plan.reasons.retain(is_a_new_place);
         }
+        plan.sort_reasons();
+        plan.is_repair = self.journey == Journey::None && plan.repairs(self.situation.is_settled);
+        plan.is_shared_move = self.is_shared_move(plan);
+        plan.hold_if_need_be(self.situation.holds, exposure);
+        if matches!(plan.wait, Some(Wait::Held(_))) {
+            return;
+        }
+        plan.sighting.is_proven &= plan.kind() < ChangeKind::Restart;
         if plan.kind() >= ChangeKind::Restart && plan.wait.is_none() {
             plan.sighting.pod_trouble = None;
             plan.sighting.is_starting = true;
         }
         plan.sighting.is_registering |= plan.has(ChangeKind::Reregister);
+        plan.wait = plan.wait.or(self.wait_for_move(&state, plan));
     }
 
-    /// Only a working agent is worth sparing, and only before the change has begun.
-    fn can_be_held(&self, is_bundle_changing: bool, plan: &Plan) -> bool {
+    fn exposure(&self, is_bundle_changing: bool, plan: &Plan) -> Exposure {
         let would_restart = plan.has(ChangeKind::Reregister)
             || plan.has(ChangeKind::Restart)
             || (plan.has(ChangeKind::Rollout) && (is_bundle_changing || self.situation.bundle_owner.is_none()));
-        let is_urgent = plan.reasons.iter().any(|reason| matches!(reason.field, identity::FORCED | "credential"));
         let current = self.live.formers().find(|former| self.is_moving() && former.is_running()).unwrap_or(self.agent);
         let is_working = current.credential().is_some() && current.pods().any(is_ready) && !self.situation.is_silent;
-        would_restart && is_working && !is_urgent && !self.owes_restart()
+        let has_begun = self.owes_restart()
+            || matches!(self.journey, Journey::Trying { .. } | Journey::Returning)
+            || (self.is_moving() && !current.is_running());
+        Exposure { would_restart: would_restart && !has_begun && current.credential().is_some(), is_working }
+    }
+
+    fn is_proven(&self) -> bool {
+        let is_rolled_out = |live: &Value| {
+            let wanted = workload::replicas(live);
+            live.at("/status/observedGeneration") == live.at("/metadata/generation")
+                && *live.at("/status/updatedReplicas") == wanted
+                && self.agent.pods().count() as i64 == wanted
+        };
+        let newest = self.agent.pods().map(|pod| pod.time("/metadata/creationTimestamp")).max().flatten();
+        self.agent.workloads().all(is_rolled_out)
+            && self.agent.pods().all(is_ready)
+            && self.has_checked_in()
+            && newest.is_some()
+            && self.situation.status.time("/agent/lastSeen") >= newest
     }
 
     fn settings(&self) -> &Settings {

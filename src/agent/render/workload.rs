@@ -56,7 +56,9 @@ fn pod_spec(settings: &Settings) -> Value {
         containers.push(container(settings, STATUS_CONTAINER, Some("clusterstatus"), status_env));
         init_containers.push(container(settings, REGISTER_CONTAINER, Some("register"), vec![namespace_variable()]));
     }
-    let security_context = json!({"runAsNonRoot": true, "runAsUser": 1000, "runAsGroup": 1000});
+    let seccomp = settings.is_hardened.then(|| json!({"type": "RuntimeDefault"}));
+    let security_context =
+        without_nulls(json!({"runAsNonRoot": true, "runAsUser": 1000, "runAsGroup": 1000, "seccompProfile": seccomp}));
     without_nulls(json!({
         "serviceAccountName": names::AGENT,
         "hostNetwork": or_null(*settings.host_network),

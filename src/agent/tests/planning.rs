@@ -37,7 +37,8 @@ fn edit_live(world: &mut World, kind: Kind, edit: impl FnOnce(&mut Value)) {
 
 fn deliver(world: &mut World) {
     let manifest_id = LiveBundle::new(world.bundle.clone().unwrap()).manifest_id().into();
-    world.bundle_deployment = Some(BundleDeployment { manifest_id, is_frozen: false });
+    world.bundle_deployment =
+        Some(BundleDeployment { manifest_id, is_frozen: false, is_applying: false, is_ready: true });
 }
 
 #[test]

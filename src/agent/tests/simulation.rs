@@ -57,7 +57,7 @@ impl Input {
             controller: None,
             forced_version: None,
         };
-        resolve(Inputs { installation, cluster: &cluster, secret: Some(&self.secret), deployed })
+        resolve(Inputs { installation, cluster: &cluster, policies: [None; 2], secret: Some(&self.secret), deployed })
     }
 }
 
@@ -68,6 +68,7 @@ pub struct World {
     pub bundle: Option<Value>,
     pub bundle_deployment: Option<BundleDeployment>,
     pub status: Value,
+    pub holds: Vec<crate::agent::plan::Hold>,
     pub seconds: i64,
     pub pods_started: usize,
     uids: usize,
@@ -107,7 +108,10 @@ impl World {
             status: &self.status,
             is_paused: self.input.spec["paused"] == true,
             is_silent: false,
-            hold: None,
+            holds: &self.holds,
+            is_settled: false,
+            move_deadline: std::time::Duration::from_secs(300),
+            is_previous_dead: false,
             bundle_owner: Some("workspace-uid"),
             bundle: self.bundle.clone().map(LiveBundle::new).as_ref(),
             bundle_deployment: self.bundle_deployment.as_ref(),

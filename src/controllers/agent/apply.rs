@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     agent::{
-        plan::{ChangeKind, LEFTOVERS, Plan, Step, Target},
+        plan::{ChangeKind, Hold, Plan, Step, Target, Wait},
         report::{self, Standing},
     },
     controllers::{
@@ -56,8 +56,8 @@ impl Visit<'_, '_> {
             None => Standing::UpToDate,
         };
         let pending = if standing == Standing::UpToDate { ChangeKind::None } else { plan.kind() };
-        let Plan { sighting, has_leftovers, notes, .. } = plan;
-        Verdict { standing, sighting, has_leftovers, is_underway: false, pending, notes }
+        let Plan { sighting, has_leftovers, is_shared_move, notes, .. } = plan;
+        Verdict { standing, sighting, has_leftovers, is_shared_move, is_underway: false, pending, notes }
     }
 
     async fn converge(&mut self) -> Result<Plan, Failure> {
@@ -68,30 +68,46 @@ impl Visit<'_, '_> {
             self.log_what_would_change(&plan);
             return Ok(plan);
         }
+        self.pace_repair(&mut plan);
         if plan.needs_token {
             let token = import_token::values(context, self.inputs.cluster, self.slot).await?;
             link.iter_mut().for_each(|link| link.explainer.hide(token.get("token")));
             plan = survey.plan(self.inputs, Some(&token));
         }
+        let mut has_written = false;
         for step in &plan.steps {
             let stored = send(context, step, link.as_ref(), self.slot).await?;
             if step.target == Target::Management {
                 self.bundle = Some(Digest::of_json(&stored["spec"]));
             }
-            if step.target != Target::Rehearsal {
+            if step.target != Target::Rehearsal && !std::mem::replace(&mut has_written, true) {
                 self.record(&plan);
             }
         }
         Ok(plan)
     }
 
+    fn pace_repair(&mut self, plan: &mut Plan) {
+        let context = self.inputs.context;
+        let booked = self.memory.repair_booked_for.take();
+        if plan.is_repair && !plan.steps.is_empty() && !self.is_recorded {
+            let until = booked.unwrap_or_else(|| context.agents.book_repair(context.options.repairs_per_minute));
+            if until > Timestamp::now() {
+                self.memory.repair_booked_for = Some(until);
+                plan.hold(Hold::RepairRate { until });
+            }
+        }
+    }
+
     fn record(&mut self, plan: &Plan) {
-        let Some(reason) = plan.reasons.iter().find(|reason| reason.field != LEFTOVERS) else { return };
-        if std::mem::replace(&mut self.is_recorded, true) {
+        let Some(field) = plan.main_field() else { return };
+        // A rollback is news of its own, though it is part of the same change.
+        let is_rollback = plan.wait == Some(Wait::RolledBack) && plan.kind() >= ChangeKind::Restart;
+        if std::mem::replace(&mut self.is_recorded, true) && !is_rollback {
             return;
         }
         let metrics = &self.inputs.context.telemetry.metrics;
-        metrics.count_change(plan.kind().name(), reason.field);
+        metrics.count_change(plan.kind().name(), field);
         if plan.kind() >= ChangeKind::Restart {
             metrics.census.count_restart(&self.inputs.cluster.key);
         }
@@ -100,7 +116,7 @@ impl Visit<'_, '_> {
 
     fn log_what_would_change(&self, plan: &Plan) {
         let was_pending = self.memory.last.as_ref().map(|last| (last.signs.wanted, last.verdict.pending));
-        if plan.kind() > ChangeKind::None && was_pending != Some((self.inputs.digest(), plan.kind())) {
+        if plan.kind() > ChangeKind::None && was_pending != Some((self.inputs.digest, plan.kind())) {
             let change = report::change(plan, &self.inputs.described, Timestamp::now());
             tracing::info!(change = change.kind, "would change {}", report::summary(&change));
         }

@@ -13,10 +13,10 @@ use crate::{
     agent::{
         describe::Described,
         hand_back,
-        plan::{ChangeKind, Plan, Target, Wait},
+        plan::{ChangeKind, Plan, Target},
         report,
     },
-    api::{Key, Kind, cluster::Cluster, fleet_agent::ChangeReason},
+    api::{Key, Kind, agent_policy::NAME, cluster::Cluster, fleet_agent::ChangeReason},
     controllers::{Context, bootstrap, context::Failure},
     runtime::queue::Slot,
 };
@@ -56,12 +56,15 @@ impl Forecast {
             Ok(outcome) => outcome,
             Err(failure) => return Self { change: "Error", error: Some(failure.to_string()), ..named },
         };
-        let writes = plan.steps.iter().filter(|step| step.target != Target::Rehearsal).map(|step| PlannedWrite {
-            cluster: if step.target == Target::Management { "management" } else { "downstream" },
-            verb: step.write.verb(),
-            kind: step.write.id().kind.name(),
-            name: step.write.id().key.to_string(),
-        });
+        let writes =
+            plan.steps.iter().chain(&plan.held_steps).filter(|step| step.target != Target::Rehearsal).map(|step| {
+                PlannedWrite {
+                    cluster: if step.target == Target::Management { "management" } else { "downstream" },
+                    verb: step.write.verb(),
+                    kind: step.write.id().kind.name(),
+                    name: step.write.id().key.to_string(),
+                }
+            });
         Self {
             change: plan.kind().name(),
             reasons: report::change(&plan, &described, Timestamp::now()).reasons,
@@ -95,12 +98,7 @@ pub async fn change(context: &Context, key: &Key) -> Forecast {
         lifecycle::check_client_id(context, &cluster, memory)?;
         let mut inputs = Inputs::gather(context, &cluster, memory).await?;
         let mut link = Link::open(&mut inputs, slot).await?;
-        let (survey, plan) = Survey::take(&mut inputs, link.as_mut(), memory, slot).await?;
-        // A held plan has no steps yet, but they are what the user asks about.
-        let plan = match plan.wait {
-            Some(Wait::Held(_)) => Plan { wait: plan.wait, ..survey.plan_with(&inputs, None, &[]) },
-            _ => plan,
-        };
+        let (_, plan) = Survey::take(&mut inputs, link.as_mut(), memory, slot).await?;
         Ok((plan, inputs.described))
     };
     Forecast::new(key, outcome.await)
@@ -122,6 +120,13 @@ pub async fn settings(context: &Context, key: &Key) -> Result<Vec<Described>, Fa
     let Some(cluster) = context.caches.clusters.get(key) else { return Ok(Vec::new()) };
     for kind in [Kind::ConfigMap, Kind::Deployment] {
         context.read(&kind.id(&context.fleet_key())).await?;
+    }
+    for policy in [key.sibling(NAME), context.fleet_key().sibling(NAME)] {
+        if let Err(error) = context.read(&Kind::AgentPolicy.id(&policy)).await
+            && error.code() != Some(404)
+        {
+            return Err(error.into());
+        }
     }
     let pull_secrets = context.fleet()?.config.image_pull_secrets.clone();
     for secret in cluster

@@ -1,6 +1,6 @@
 //! Gathers what `resolve` needs, and the signs that tell whether the agent needs a look.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -11,11 +11,16 @@ use crate::{
         describe::{self, Described},
         endpoint::Endpoint,
         health,
-        plan::Hold,
         resolve::{self, resolve},
         settings::{Settings, Source},
     },
-    api::{Key, Kind, bundle::BundleDeployment, cluster::Cluster},
+    api::{
+        Key, Kind, RawObject,
+        agent_policy::{self, Policy, Rules},
+        bundle::BundleDeployment,
+        cluster::Cluster,
+        fleet_agent::ReportSummary,
+    },
     controllers::{
         Context,
         context::{Failure, Fleet},
@@ -36,8 +41,6 @@ const UNLABELLED_NAMESPACES: [&str; 6] = [
     "cattle-fleet-clusters-system",
     "fleet-clusters-system",
 ];
-/// A Helm upgrade changes Fleet's objects within seconds. A longer difference is meant.
-const UPGRADE_WINDOW: Duration = Duration::from_secs(10 * 60);
 
 /// What we keep of a kubeconfig Secret. The credentials are read again for each look.
 #[derive(Clone)]
@@ -50,6 +53,26 @@ pub struct SecretFacts {
     server: Result<Digest, Box<Problem>>,
 }
 
+/// The workspace's policy, then the system namespace's. Both are valid.
+pub struct Policies([Option<Arc<Policy>>; 2]);
+
+impl Policies {
+    pub fn of(context: &Context, cluster: &Key) -> Result<Self, Problem> {
+        let keys = [cluster.sibling(agent_policy::NAME), context.fleet_key().sibling(agent_policy::NAME)];
+        let policies = keys.map(|key| context.caches.policies.get(&key));
+        policies.iter().flatten().try_for_each(|policy| policy.rules.as_ref().map(drop).map_err(Problem::clone))?;
+        Ok(Self(policies))
+    }
+
+    fn rules(&self) -> [Option<&Rules>; 2] {
+        self.0.each_ref().map(|policy| policy.as_ref()?.rules.as_ref().ok())
+    }
+
+    pub fn rule<T>(&self, pick: impl Fn(&Rules) -> Option<T>) -> Option<T> {
+        self.rules().into_iter().flatten().find_map(pick)
+    }
+}
+
 pub struct Inputs<'a> {
     pub context: &'a Context,
     pub cluster: &'a Cluster,
@@ -57,6 +80,12 @@ pub struct Inputs<'a> {
     pub settings: Settings,
     pub described: Vec<Described>,
     pub pull_secrets: Vec<Value>,
+    pub policies: Policies,
+    pub report: Option<Arc<ReportSummary>>,
+    /// Changes whenever the agent must get something else, or is somewhere else.
+    pub digest: Digest,
+    /// Under a paced rollout, a digest of what a Cluster with no settings of its own would get.
+    pub shared: Option<Digest>,
     secret: Option<SecretFacts>,
     /// The kubeconfig Secret, if this reconcile has read it already.
     fresh_secret: Option<Value>,
@@ -119,6 +148,7 @@ fn not_allowed(secret: &Key, workspace: &str) -> Problem {
 impl<'a> Inputs<'a> {
     pub async fn gather(context: &'a Context, cluster: &'a Cluster, memory: &mut Memory) -> Result<Self, Failure> {
         let fleet = context.fleet()?;
+        let policies = Policies::of(context, &cluster.key)?;
         let mut fresh_secret = None;
         match &cluster.kubeconfig_secret {
             None => memory.secret = None,
@@ -137,6 +167,7 @@ impl<'a> Inputs<'a> {
         let settings = resolve(resolve::Inputs {
             installation: fleet.installation(),
             cluster,
+            policies: policies.rules(),
             secret: secret.as_ref().map(|facts| &facts.endpoint),
             deployed: memory.held_endpoint.as_deref(),
         })?;
@@ -148,8 +179,26 @@ impl<'a> Inputs<'a> {
         for name in settings.copied_pull_secrets() {
             pull_secrets.push(pull_secret(context, &context.fleet_key().sibling(name)).await?);
         }
-        let described = describe::describe(&settings);
-        Ok(Self { context, cluster, fleet, settings, described, pull_secrets, secret, fresh_secret })
+        let report = context.caches.reports.get(&cluster.key).filter(|report| report.cluster_uid == cluster.uid);
+        let shared =
+            policies.rule(|rules| rules.pace.as_ref().map(|_| ())).and_then(|()| shared_digest(&fleet, &policies));
+        let (described, digest) = Default::default();
+        let mut inputs = Self {
+            context,
+            cluster,
+            fleet,
+            settings,
+            described,
+            pull_secrets,
+            policies,
+            report,
+            digest,
+            shared,
+            secret,
+            fresh_secret,
+        };
+        inputs.describe();
+        Ok(inputs)
     }
 
     /// Resolves again, now that we have seen which URL and CA the agent has.
@@ -157,10 +206,11 @@ impl<'a> Inputs<'a> {
         self.settings = resolve(resolve::Inputs {
             installation: self.fleet.installation(),
             cluster: self.cluster,
+            policies: self.policies.rules(),
             secret: self.secret.as_ref().map(|facts| &facts.endpoint),
             deployed,
         })?;
-        self.described = describe::describe(&self.settings);
+        self.describe();
         if !self.settings.url.is_empty() {
             return Ok(());
         }
@@ -180,11 +230,17 @@ impl<'a> Inputs<'a> {
         Ok(Some((key, parse_kubeconfig(self.context, &secret)?)))
     }
 
-    /// Changes whenever the agent must get something else, or is somewhere else.
-    pub fn digest(&self) -> Digest {
+    fn describe(&mut self) {
+        self.described = describe::describe(&self.settings);
         let server = self.secret.as_ref().and_then(|facts| facts.server.as_ref().ok()).map(Digest::to_string);
         let pulled: Vec<_> = self.pull_secrets.iter().map(|secret| [&secret["type"], &secret["data"]]).collect();
-        Digest::of_json(&json!([describe::digest(&self.settings, &self.described).to_string(), server, pulled]))
+        self.digest =
+            Digest::of_json(&json!([describe::digest(&self.settings, &self.described).to_string(), server, pulled]));
+    }
+
+    /// Whether the agent is known to have had these very settings.
+    pub fn is_settled(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.applied_digest == Some(self.digest))
     }
 
     pub fn is_paused(&self) -> bool {
@@ -204,18 +260,6 @@ impl<'a> Inputs<'a> {
 
     pub fn is_silent(&self) -> bool {
         self.silent_at().is_some_and(|time| time <= Timestamp::now())
-    }
-
-    /// During an upgrade Fleet's ConfigMap and Deployment change one after the other. Acting on the
-    /// first would restart every agent twice.
-    pub fn hold(&self) -> Option<Hold> {
-        let version = Some(&self.settings.version).filter(|version| version.source == Source::ImageTag)?;
-        let versions = [self.fleet.controller.as_ref()?.version()?.minor(), version.minor()];
-        let mut skew = self.context.agents.skew.lock();
-        skew.take_if(|(known, _)| *known != versions);
-        let (_, since) = skew.get_or_insert((versions, Timestamp::now()));
-        let until = since.checked_add(UPGRADE_WINDOW).ok()?;
-        (versions[0] != versions[1] && until > Timestamp::now()).then_some(Hold::FleetUpgrade { until })
     }
 
     pub fn bundle_sign(&self) -> Option<Digest> {
@@ -244,9 +288,10 @@ impl<'a> Inputs<'a> {
             Some(status.text("/agent/namespace")).filter(|seen| !seen.is_empty() && *seen != *self.settings.namespace),
             rival.map(|rival| (rival.generation, context.agents.site_of(&rival.key).map(|site| site.to_string()))),
         ]);
-        let delivery = json!([delivery.as_ref().map(|d| (&d.manifest_id, d.is_frozen)), self.hold().is_some()]);
+        let holds: Vec<&str> = self.holds(memory).into_iter().map(Into::into).collect();
+        let delivery = json!([delivery.as_ref().map(|d| (&d.manifest_id, d.is_frozen)), holds]);
         Signs {
-            wanted: self.digest(),
+            wanted: self.digest,
             circumstances: Digest::of_json(&circumstances),
             bundle: self.bundle_sign(),
             delivery: Digest::of_json(&delivery),
@@ -254,8 +299,23 @@ impl<'a> Inputs<'a> {
             check_in: cluster.check_in.map(|check_in| check_in.last_seen),
             has_credential_in_use: requests.iter().any(|request| caches.used_since(request, &namespace).is_some()),
             is_silent: self.is_silent(),
+            has_turn: self.report.as_ref().is_some_and(|report| report.turn.is_some()),
         }
     }
+}
+
+fn shared_digest(fleet: &Fleet, policies: &Policies) -> Option<Digest> {
+    let blank = RawObject::from_value(&json!({"metadata": {}, "spec": {"kubeConfigSecret": "any"}})).ok()?;
+
+    let inputs = resolve::Inputs {
+        installation: fleet.installation(),
+        cluster: &Cluster::from_raw(&blank, None),
+        policies: policies.rules(),
+        secret: None,
+        deployed: None,
+    };
+    let Ok(settings) = resolve(inputs) else { return Some(Digest::default()) };
+    Some(describe::digest(&settings, &describe::describe(&settings)))
 }
 
 async fn pull_secret(context: &Context, key: &Key) -> Result<Value, Failure> {

@@ -4,7 +4,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -17,6 +20,7 @@ use crate::{
     agent::{
         endpoint::Endpoint,
         health::Sighting,
+        pacing::Position,
         plan::{ChangeKind, Wait},
         report::{HISTORY, Standing},
     },
@@ -33,6 +37,14 @@ pub struct Memories {
     rivals: Mutex<BTreeSet<(Key, Key)>>,
     /// The ConfigMap's pull Secrets, each with its revision.
     pub pull_secrets: Mutex<BTreeMap<Key, (u64, Arc<Value>)>>,
+    /// Counts changes to what all Clusters share.
+    epoch: AtomicU64,
+    /// When each Cluster's agent last finished applying a BundleDeployment.
+    work: Mutex<HashMap<Key, Timestamp>>,
+    /// Offline Clusters that may go to these settings without a turn.
+    released: Mutex<HashMap<Key, Digest>>,
+    /// When the repairs that have been granted will all be due.
+    repairs_booked_until: Mutex<Timestamp>,
     /// The versions of Fleet's Deployment and its agent image, and since when they have differed.
     pub skew: Mutex<Option<([Version; 2], Timestamp)>>,
 }
@@ -48,6 +60,11 @@ pub struct Memory {
     /// The Cluster whose agent is in the way.
     pub rival: Option<Key>,
     pub last: Option<Look>,
+    /// Where it stood, and in which epoch.
+    pub position: Option<(Position, u64)>,
+    /// When work in progress stops holding the change.
+    pub work_deadline: Option<Timestamp>,
+    pub repair_booked_for: Option<Timestamp>,
     /// The settings whose change was recorded and then cut short by a failed request.
     pub interrupted: Option<Digest>,
     /// As of the last valid settings.
@@ -88,6 +105,52 @@ impl Memories {
     pub fn forget(&self, key: &Key) {
         self.keep(key, Memory::default());
         self.clusters.lock().remove(key);
+        self.work.lock().remove(key);
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Ordering::Relaxed)
+    }
+
+    pub fn begin_epoch(&self) {
+        self.epoch.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn position(&self, key: &Key) -> Position {
+        let known = self.clusters.lock().get(key).and_then(|memory| memory.position);
+        known.filter(|(_, epoch)| *epoch == self.epoch()).map(|(position, _)| position).unwrap_or_default()
+    }
+
+    pub fn note_work(&self, key: &Key) {
+        self.work.lock().insert(key.clone(), Timestamp::now());
+    }
+
+    pub fn last_work(&self, key: &Key) -> Option<Timestamp> {
+        self.work.lock().get(key).copied()
+    }
+
+    /// Replaces the released Clusters, and returns those that are new.
+    pub fn release(&self, clusters: Vec<(Key, Digest)>) -> Vec<Key> {
+        let mut released = self.released.lock();
+        let new = clusters
+            .iter()
+            .filter(|(key, target)| released.get(key) != Some(target))
+            .map(|(key, _)| key.clone())
+            .collect();
+        *released = clusters.into_iter().collect();
+        new
+    }
+
+    pub fn is_released(&self, key: &Key, target: Digest) -> bool {
+        self.released.lock().get(key) == Some(&target)
+    }
+
+    /// When the next repair may be made. A few can go at once.
+    pub fn book_repair(&self, per_minute: u32) -> Timestamp {
+        let spacing = Duration::from_secs(60) / per_minute.max(1);
+        let mut booked = self.repairs_booked_until.lock();
+        *booked = (*booked + spacing).max(Timestamp::now() - spacing * (REPAIR_BURST - 1));
+        *booked
     }
 
     pub fn is_spared(&self, key: &Key) -> bool {
@@ -120,6 +183,8 @@ pub struct Signs {
     pub check_in: Option<Timestamp>,
     pub has_credential_in_use: bool,
     pub is_silent: bool,
+    /// Others wait for this agent to prove itself.
+    pub has_turn: bool,
 }
 
 /// What a look has shown.
@@ -128,6 +193,7 @@ pub struct Verdict {
     pub standing: Standing,
     pub sighting: Sighting,
     pub has_leftovers: bool,
+    pub is_shared_move: bool,
     /// A change has been recorded, and is not complete.
     pub is_underway: bool,
     /// The change that has not been made.
@@ -138,7 +204,15 @@ pub struct Verdict {
 impl From<Standing> for Verdict {
     fn from(standing: Standing) -> Self {
         let (sighting, pending) = (Sighting::default(), ChangeKind::None);
-        Self { standing, sighting, has_leftovers: false, is_underway: false, pending, notes: Vec::new() }
+        Self {
+            standing,
+            sighting,
+            has_leftovers: false,
+            is_shared_move: false,
+            is_underway: false,
+            pending,
+            notes: Vec::new(),
+        }
     }
 }
 
@@ -154,6 +228,7 @@ pub struct Look {
     pub was_spared: bool,
 }
 
+const REPAIR_BURST: u32 = 5;
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(10 * 60);
 /// A pod that cannot start shows it within about this time.
@@ -174,8 +249,12 @@ impl Look {
             Standing::Waiting(Wait::AgentApplying { until: end }) => {
                 growing(FIRST_RETRY, LAST_RETRY).min(Some(until(end)))
             }
+            Standing::Waiting(Wait::Moving { until: end }) => growing(FIRST_CHECK, LAST_RETRY).min(Some(until(end))),
             Standing::Waiting(Wait::Kubernetes) => growing(Duration::from_millis(250), Duration::from_secs(30)),
             Standing::Waiting(Wait::Held(hold)) => hold.until().as_ref().map(until),
+            Standing::UpToDate if signs.has_turn && !verdict.sighting.is_proven && interval.is_some() => {
+                growing(Duration::from_millis(500), Duration::from_secs(30))
+            }
             _ if is_starting || is_registering => growing(FIRST_CHECK, LAST_RETRY),
             _ => None,
         };
@@ -202,6 +281,7 @@ impl Look {
         let has_checked_in = new.check_in > old.check_in;
         // A first check-in says all that a look would.
         if is_settled
+            && !new.has_turn
             && verdict.sighting.is_registering
             && !verdict.has_leftovers
             && has_checked_in
@@ -210,7 +290,8 @@ impl Look {
             verdict.sighting = Sighting::default();
             self.next = None;
         }
-        let is_waiting_for_the_agent = verdict.has_leftovers || verdict.sighting.is_registering;
+        let is_waiting_for_the_agent =
+            verdict.has_leftovers || verdict.sighting.is_registering || (new.has_turn && !verdict.sighting.is_proven);
         let is_outdated = (old.wanted, old.circumstances, old.bundle) != (new.wanted, new.circumstances, new.bundle)
             || self.next.is_some_and(|next| next <= Instant::now())
             || (old.delivery != new.delivery && matches!(verdict.standing, Standing::Waiting(_)))

@@ -1,12 +1,15 @@
 //! The Cluster controller: gather the inputs, look at the agent if there is cause, and report.
 
 mod apply;
+mod findings;
 pub mod forecast;
+mod holds;
 mod import_token;
 mod inputs;
 mod lifecycle;
 mod memory;
 mod publish;
+mod removal;
 mod survey;
 
 use std::{
@@ -26,12 +29,14 @@ use super::{
     Context, bootstrap,
     context::{Failure, settle},
     members::RETRY,
+    rollout,
 };
 use crate::{
     agent::{
         health,
-        plan::ChangeKind,
-        report::{self, APPLYING, Findings, Standing},
+        pacing::{Position, Stage},
+        plan::{ChangeKind, Hold, Wait},
+        report::{APPLYING, Findings, Standing},
         status::Progress,
     },
     api::{Key, cluster::Cluster, fleet_agent::READY},
@@ -44,23 +49,33 @@ use crate::{
 };
 
 pub async fn reconcile(context: Arc<Context>, key: Key, slot: Slot) -> Reconciled {
-    let Some(cluster) = context.caches.clusters.get(&key).filter(|cluster| !cluster.is_deleting) else {
-        context.agents.forget(&key);
-        context.telemetry.metrics.census.forget(&key);
-        if !context.options.is_observing && context.caches.clusters.get(&key).is_none() {
-            lifecycle::clean_up(&context, &key).await?;
+    let epoch = context.agents.epoch();
+    let cluster = match context.caches.clusters.get(&key) {
+        Some(cluster) if !cluster.is_deleting => removal::keep_finalizer(&context, cluster).await?,
+        leaving => {
+            context.agents.forget(&key);
+            context.telemetry.metrics.census.forget(&key);
+            rollout::wake(&context);
+            return match leaving {
+                Some(cluster) => removal::finalize(&context, &cluster, slot).await,
+                None if context.options.is_observing => Ok(None),
+                None => lifecycle::clean_up(&context, &key).await.map(|()| None),
+            };
         }
-        return Ok(None);
     };
     if bootstrap::is_about_to_write(&context, &key) {
         return Ok(None);
     }
     let memory = context.agents.recall(&cluster);
-    let site = memory.site;
-    let mut pass = Pass { context: &context, memory, slot };
+    let (site, position) = (memory.site, memory.position);
+    let mut pass = Pass { context: &context, memory, slot, epoch };
     let result = pass.run(&cluster).await;
     let (has_moved, rival) = (pass.memory.site != site, pass.memory.rival.clone());
+    let has_advanced = pass.memory.position != position;
     context.agents.keep(&key, pass.memory);
+    if has_advanced {
+        rollout::wake(&context);
+    }
     if has_moved {
         context.agents.rivals_of(&key).iter().for_each(|rival| context.queues.agents.add(rival));
     }
@@ -76,6 +91,8 @@ struct Pass<'a> {
     context: &'a Context,
     memory: Memory,
     slot: Slot,
+    /// As it was before any input was read.
+    epoch: u64,
 }
 
 impl Pass<'_> {
@@ -131,13 +148,21 @@ impl Pass<'_> {
         let look = self.look_if_due(&mut inputs).await.map_err(Failure::Transient)?;
         self.count_edits_without_effect(&inputs, &look.verdict);
 
-        let findings = findings(&inputs, &look.verdict);
+        self.memory.position = Some((inputs.position(&look.verdict, &inputs.holds(&self.memory)), self.epoch));
+        self.memory.work_deadline = match look.verdict.standing.hold() {
+            Some(Hold::WorkInProgress { until }) => Some(until),
+            _ => None,
+        };
+
+        let findings = inputs.findings(&look.verdict);
+        let failed_move = matches!(findings.standing, Standing::Waiting(Wait::RolledBack | Wait::Stranded));
+        let failed_move = failed_move.then(|| Problem { cause: Cause::Rejected, message: findings.standing.message() });
         let progress = match &findings.standing {
             Standing::Failed(problem) => Progress { namespace, ..failed(&cluster, problem) },
             standing => {
                 let is_deployed = *standing == Standing::UpToDate && inputs.settings.is_imported;
                 let deployed = is_deployed.then_some((&inputs.settings, &*inputs.fleet.config));
-                Progress { namespace, deployed, ..Progress::default() }
+                Progress { namespace, deployed, imported: failed_move.as_ref(), ..Progress::default() }
             }
         };
         let facts = AgentFacts {
@@ -148,18 +173,24 @@ impl Pass<'_> {
         };
         self.publish(&cluster, progress, &findings, facts).await.map_err(Failure::Transient)?;
 
-        let until_silent = inputs.silent_at().and_then(|time| time.duration_since(Timestamp::now()).try_into().ok());
-        Ok(look.next.map(|next| next.saturating_duration_since(Instant::now())).into_iter().chain(until_silent).min())
+        let times = [inputs.silent_at(), inputs.end_of_work()].into_iter().flatten();
+        let delays = times.filter_map(|time| time.duration_since(Timestamp::now()).try_into().ok());
+        Ok(delays.chain(look.next.map(|next| next.saturating_duration_since(Instant::now()))).min())
     }
 
     async fn look_if_due(&mut self, inputs: &mut Inputs<'_>) -> Result<Look, RequestError> {
-        let Self { context, memory, slot } = self;
+        let Self { context, memory, slot, .. } = self;
         let key = &inputs.cluster.key;
         let interval = inputs.settings.is_imported.then_some(context.options.repair_interval);
         let signs = inputs.signs(memory);
-        let report = context.caches.reports.get(key).filter(|report| report.cluster_uid == inputs.cluster.uid);
-        if memory.last.is_none() && signs.has_credential_in_use && signs.bundle.is_some() && !signs.is_silent {
-            let as_reported = findings(inputs, &Standing::UpToDate.into());
+        let report = inputs.report.clone();
+        if memory.last.is_none()
+            && signs.has_credential_in_use
+            && signs.bundle.is_some()
+            && !signs.is_silent
+            && !signs.has_turn
+        {
+            let as_reported = inputs.findings(&Standing::UpToDate.into());
             let vouches = report.as_ref().is_some_and(|r| &*r.state == READY && publish::has_settings(r, &as_reported));
             memory.last = vouches.then(|| Look::spared(signs, interval));
         }
@@ -173,7 +204,7 @@ impl Pass<'_> {
 
         let is_recorded = match &memory.last {
             Some(last) => last.signs.wanted == signs.wanted && last.verdict.is_underway,
-            None => report.is_some_and(|report| &*report.deployed_reason == APPLYING),
+            None => report.is_some_and(|report| [APPLYING, "Moving"].contains(&&*report.deployed_reason)),
         };
         let is_recorded = is_recorded || memory.interrupted == Some(signs.wanted);
         let mut visit = Visit { inputs, memory, slot, is_recorded, bundle: signs.bundle };
@@ -223,7 +254,15 @@ impl Pass<'_> {
                 cluster.check_in.map(|c| health::silent_at(c.heard_at(now), period) <= now),
             )
         });
-        let findings = Findings { generation: cluster.generation, standing, health, settings: None, applied: None };
+        let findings = Findings {
+            generation: cluster.generation,
+            standing,
+            health,
+            details: None,
+            is_underway: false,
+            applied: None,
+        };
+        self.memory.position = Some((Position { stage: Stage::Aside, ..Position::default() }, self.epoch));
         // What we knew of the agent may not hold when the input is valid again.
         if let Some(last) = &mut self.memory.last {
             last.next = Some(Instant::now());
@@ -263,25 +302,13 @@ fn failed<'a>(cluster: &Cluster, problem: &'a Problem) -> Progress<'a> {
     }
 }
 
-fn findings(inputs: &Inputs, verdict: &Verdict) -> Findings {
-    let Inputs { settings, described, cluster, .. } = inputs;
-    let notes = settings.notes.iter().chain(&verdict.notes).cloned().collect();
-    Findings {
-        generation: cluster.generation,
-        standing: verdict.standing.clone(),
-        health: Some(health::assess(&verdict.sighting, cluster.check_in.map(|_| inputs.is_silent()))),
-        settings: Some((report::settings(described), notes)),
-        applied: (verdict.standing == Standing::UpToDate)
-            .then(|| report::applied(settings, described, inputs.digest())),
-    }
-}
-
 fn facts(findings: &Findings) -> AgentFacts {
     AgentFacts {
         state: findings.state(),
         is_troubled: findings.is_troubled(),
         version: None,
         pending: None,
+        hold: findings.standing.hold().map(Into::into),
         sources: Vec::new(),
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::memory::Memory;
 use crate::{
     agent::{
-        report::{self, Findings},
+        report::{self, Findings, Urgency},
         status::{self, Progress},
     },
     api::{
@@ -41,8 +41,15 @@ pub async fn cluster_status(
     Ok(())
 }
 
+/// As the API server stores it, which is without nulls.
+fn stored_form(status: &FleetAgentStatus) -> Value {
+    let mut stored = json!({});
+    json::merge(&mut stored, &json!(status));
+    stored
+}
+
 pub fn has_settings(summary: &ReportSummary, findings: &Findings) -> bool {
-    findings.settings.as_ref().is_none_or(|settings| summary.settings == fleet_agent::digest(settings))
+    findings.details.as_ref().is_none_or(|details| summary.settings == fleet_agent::digest(details))
         && findings.applied.as_ref().is_none_or(|applied| summary.applied == fleet_agent::digest(applied))
 }
 
@@ -78,16 +85,20 @@ pub async fn fleet_agent(
     };
     let old: FleetAgentStatus = serde_json::from_value(live["status"].clone()).unwrap_or_default();
     let new = findings.status(&old, &memory.unreported, now);
-    if let Some(status) = json::merge_patch(&live["status"], &json::without_nulls(json!(new))) {
+    if let Some(status) = json::merge_patch(&live["status"], &stored_form(&new)) {
         let metadata = json!({"resourceVersion": live.text("/metadata/resourceVersion")});
         context.send(&Write::PatchStatus(id, json!({"metadata": metadata, "status": status}))).await?;
     }
 
     let cluster = cluster.as_owner();
     for change in new.changes.iter().take(std::mem::take(&mut memory.unreported).len()).rev() {
-        context.announce(&cluster, Severity::Normal, &change.kind, &report::summary(change)).await;
+        let (reason, prefix) =
+            if change.repair { ("Repair", format!("{}: ", change.kind)) } else { (&*change.kind, String::new()) };
+        context.announce(&cluster, Severity::Normal, reason, &(prefix + &report::summary(change))).await;
     }
-    for (of_type, is_bad) in [(DEPLOYED, findings.standing.problem().is_some()), (HEALTHY, findings.is_unhealthy())] {
+    for (of_type, is_bad) in
+        [(DEPLOYED, Urgency::of(findings.standing.reason()) == Urgency::Troubled), (HEALTHY, findings.is_unhealthy())]
+    {
         let before = old.condition(of_type).map(|condition| &condition.reason);
         if let Some(condition) = new.condition(of_type).filter(|now| is_bad && before != Some(&now.reason)) {
             context.announce(&cluster, Severity::Warning, &condition.reason, &condition.message).await;

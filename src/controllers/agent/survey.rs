@@ -12,16 +12,16 @@ use super::{
 use crate::{
     agent::{
         bundle::LiveBundle,
-        endpoint::TlsMode,
+        endpoint::{TlsMode, public_url},
         observed::{Access, LiveAgent, Observed},
-        plan::{Hold, Plan, Situation, plan, removal},
+        plan::{Hold, Plan, Situation, may_roll_back, plan, removal},
         render::TokenValues,
         settings::Source,
     },
     api::{Key, Kind, Write, cluster::Cluster},
     controllers::{Context, context::Failure, members},
     digest::Digest,
-    downstream::{observe::Observer, trouble::Explainer},
+    downstream::{kubeconfig::Kubeconfig, observe::Observer, trouble::Explainer},
     json::JsonExt,
     problem::{Cause, Problem},
     runtime::{client::Client, error::RequestError, queue::Slot},
@@ -101,6 +101,8 @@ pub struct Survey {
     bundle: Option<LiveBundle>,
     is_credential_revoked: bool,
     is_bootstrap_stale: bool,
+    is_previous_dead: bool,
+    holds: Vec<Hold>,
     admitted: Option<Value>,
 }
 
@@ -112,7 +114,7 @@ impl Survey {
         slot: &mut Slot,
     ) -> Result<(Self, Plan), Failure> {
         let (context, cluster) = (inputs.context, inputs.cluster);
-        let mut survey = Self::default();
+        let mut survey = Self { holds: inputs.holds(memory), ..Self::default() };
         if context.caches.bundles.get(&cluster.bundle()).is_some() {
             survey.bundle = context.read(&Kind::Bundle.id(&cluster.bundle())).await?.map(LiveBundle::new);
         }
@@ -134,6 +136,7 @@ impl Survey {
         if inputs.settings.url.is_empty() || inputs.settings.url.source == Source::Deployed {
             memory.held_endpoint = live.deployed_endpoint(&namespace).map(Box::new);
             inputs.hold_endpoint(memory.held_endpoint.as_deref())?;
+            survey.holds = inputs.holds(memory);
         }
         if let Some(credential) = agent.credential() {
             survey.is_credential_revoked = is_revoked(context, &credential).await?;
@@ -142,6 +145,12 @@ impl Survey {
         link.explainer.hide([agent.credential(), agent.bootstrap()].into_iter().flatten().map(|access| access.token));
         survey.live = Some(live);
 
+        let previous = survey.live.as_ref().and_then(|live| live.agent(&namespace).previous());
+        if let Some(previous) =
+            previous.filter(|_| survey.with_situation(inputs, None, |situation| may_roll_back(&situation)))
+        {
+            survey.is_previous_dead = slot.lend(FIRST_CONTACT, is_dead(inputs, &previous)).await?;
+        }
         let mut plan = survey.plan(inputs, None);
         if let Some(rehearsal) = &plan.rehearsal {
             match slot.lend(PATIENCE, link.client.dry_run(rehearsal)).await {
@@ -155,20 +164,23 @@ impl Survey {
     }
 
     pub fn plan(&self, inputs: &Inputs, token: Option<&TokenValues>) -> Plan {
-        self.plan_with(inputs, token, inputs.hold().as_slice())
+        self.with_situation(inputs, token, plan)
     }
 
-    pub fn plan_with(&self, inputs: &Inputs, token: Option<&TokenValues>, holds: &[Hold]) -> Plan {
+    fn with_situation<T>(&self, inputs: &Inputs, token: Option<&TokenValues>, decide: impl Fn(Situation) -> T) -> T {
         let workspace = inputs.context.caches.namespaces.get(&Key::global(inputs.cluster.key.namespace()));
         let bundle_owner = workspace.as_ref().filter(|w| !w.is_deleting && !inputs.fleet.config.leave_bundles_alone);
-        plan(Situation {
+        decide(Situation {
             settings: &inputs.settings,
             now: Timestamp::now(),
             live: self.live.as_ref(),
             status: &inputs.cluster.status(),
             is_paused: inputs.is_paused(),
             is_silent: inputs.is_silent(),
-            hold: holds.first().copied(),
+            holds: &self.holds,
+            is_settled: inputs.is_settled(),
+            move_deadline: inputs.context.options.move_deadline,
+            is_previous_dead: self.is_previous_dead,
             bundle_owner: bundle_owner.map(|workspace| &*workspace.uid),
             bundle: self.bundle.as_ref(),
             bundle_deployment: inputs.bundle_deployment().as_deref(),
@@ -210,6 +222,24 @@ async fn is_revoked(context: &Context, credential: &Access<'_>) -> Result<bool, 
     let Some(secret) = context.read(&Kind::Secret.id(&account.secret)).await? else { return Ok(true) };
     let owner = account.secret.sibling(secret.annotation(crate::api::secret::ACCOUNT_ANNOTATION));
     Ok(context.read(&Kind::ServiceAccount.id(&owner)).await?.is_none_or(|live| live.uid() != account.uid))
+}
+
+/// Whether an old credential is sure not to work. Our network is not the agent's, so a server that we
+/// merely cannot reach proves nothing, but one that refuses the CA or the token does.
+async fn is_dead(inputs: &Inputs<'_>, previous: &Access<'_>) -> Result<bool, RequestError> {
+    if is_revoked(inputs.context, previous).await? {
+        return Ok(true);
+    }
+    // The URL comes from the downstream cluster, which must not choose whom we call.
+    let url = public_url(&previous.endpoint.url);
+    let is_known = url == public_url(&inputs.settings.url)
+        || inputs.report.as_ref().is_some_and(|report| *report.endpoint[0] == url);
+    let Some(kubeconfig) = is_known.then(|| Kubeconfig::for_token(&previous.endpoint, &previous.token)) else {
+        return Ok(false);
+    };
+    let Ok(client) = kubeconfig.client().await else { return Ok(false) };
+    let reply = client.get(&Kind::Cluster.id(&inputs.cluster.key)).await;
+    Ok(reply.is_err_and(|error| error.is_untrusted_certificate() || error.code() == Some(401)))
 }
 
 fn holds_import_token(inputs: &Inputs, bootstrap: &Access) -> bool {

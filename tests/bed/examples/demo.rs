@@ -38,7 +38,7 @@ fn show_fleet(bed: &Bed) {
 fn main() {
     let binary = std::env::args().nth(1).expect("the first argument is the operator's binary");
     step("Starting a management and a downstream control plane, and the operator");
-    let bed = Bed::new(binary);
+    let bed = Bed::dedicated(binary, None);
     let mut operator = bed.operator(&[]);
     println!("There are no nodes, so a small stand-in plays the agent's pod.");
     let _agents = bed.agents();

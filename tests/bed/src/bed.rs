@@ -10,7 +10,7 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 
-use crate::{Json, Kubelet, Operator, Plane, base64, documents, merge, project_file, until, until_equal, yaml};
+use crate::{Json, Kubelet, Operator, Plane, base64, documents, merge, project_file, tool, until, until_equal, yaml};
 
 pub const SYSTEM: &str = "cattle-fleet-system";
 pub const REGISTRATION: &str = "cattle-fleet-clusters-system";
@@ -43,8 +43,19 @@ fn operators_may(role: &str) -> Value {
     })
 }
 
-fn start_planes(fleet_crds: Vec<Value>) -> Planes {
-    let objects = [fleet_crds, OUR_OBJECTS.clone(), vec![operators_may("cluster-admin")]].concat();
+/// The rights that the chart gives the operator, so that every test checks that they suffice.
+fn chart_rights() -> Vec<Value> {
+    let mut helm = tool("helm4");
+    helm.arg("template")
+        .arg(project_file("charts/fleet-agent-operator"))
+        .args(["--set=image.repository=any,mode=takeover", "--show-only=templates/rbac.yaml"]);
+    let objects = documents(&String::from_utf8(helm.output().unwrap().stdout).unwrap());
+    let rules: Vec<&Value> = objects.iter().flat_map(|object| object.items("/rules")).collect();
+    vec![json!({"kind": "ClusterRole", "metadata": {"name": "chart"}, "rules": rules}), operators_may("chart")]
+}
+
+fn start_planes(fleet_crds: Vec<Value>, rights: Vec<Value>) -> Planes {
+    let objects = [fleet_crds, OUR_OBJECTS.clone(), rights].concat();
     std::thread::scope(|scope| {
         let downstream = scope.spawn(|| Plane::start(&[operators_may("cluster-admin")]));
         [Plane::start(&objects), downstream.join().unwrap()].map(Arc::new)
@@ -78,7 +89,7 @@ impl Bed {
                 plane.reset();
                 plane
             }),
-            None => start_planes(read_all("crds/stand-ins")),
+            None => start_planes(read_all("crds/stand-ins"), chart_rights()),
         }));
         let planes = planes.unwrap_or_else(|panic| {
             POOL.lock().1 += 1;
@@ -90,7 +101,8 @@ impl Bed {
 
     /// A pair of its own, with these CRDs for Fleet's kinds.
     pub fn dedicated(binary: impl Into<PathBuf>, fleet_crds: Option<Vec<Value>>) -> Self {
-        Self::on(binary.into(), start_planes(fleet_crds.unwrap_or_else(|| read_all("crds/stand-ins"))), false)
+        let crds = fleet_crds.unwrap_or_else(|| read_all("crds/stand-ins"));
+        Self::on(binary.into(), start_planes(crds, vec![operators_may("cluster-admin")]), false)
     }
 
     fn on(binary: PathBuf, [management, downstream]: Planes, is_pooled: bool) -> Self {
@@ -209,6 +221,42 @@ impl Bed {
         let generation =
             self.management.patch("clusters", &key(cluster), json!({"spec": spec}))["metadata"]["generation"].as_i64();
         until("the edit is reported", || self.report(cluster).at("/status/observedGeneration").as_i64() >= generation);
+    }
+
+    /// Creates or changes the AgentPolicy of a namespace.
+    pub fn policy(&self, namespace: &str, spec: Value) {
+        self.management.apply(
+            json!({"kind": "AgentPolicy", "metadata": {"namespace": namespace, "name": "default"}, "spec": spec}),
+        );
+    }
+
+    pub fn annotate(&self, cluster: &str, name: &str, value: Value) {
+        self.management.patch(
+            "clusters",
+            &key(cluster),
+            json!({"metadata": {"annotations": {format!("fleet-agent-operator.io/{name}"): value}}}),
+        );
+    }
+
+    /// Empties the management cluster, gives it a new signing key, and returns what a backup of these kinds held.
+    pub fn lose_management(&self, kinds: &[&str]) -> Vec<Value> {
+        let mut backup = Vec::new();
+        for resource in kinds {
+            for mut object in self.management.list(resource, WORKSPACE) {
+                let kind = object["kind"].as_str().unwrap_or("Secret").to_owned();
+                merge(
+                    &mut object,
+                    json!({"kind": kind, "metadata": {"uid": null, "resourceVersion": null, "managedFields": null}}),
+                );
+                backup.push(object);
+            }
+        }
+        let config = self.config.lock().clone();
+        self.management.reset();
+        self.management.replace_signing_key();
+        self.furnish();
+        self.configure(config);
+        backup
     }
 
     pub fn cluster(&self, cluster: &str) -> Value {

@@ -1,6 +1,6 @@
 //! One control plane: an API server and a controller manager.
 
-use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf};
+use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf, process::Command};
 
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -28,12 +28,13 @@ pub struct Plane {
     admin: Api,
     dir: PathBuf,
     prefix: String,
-    authority: Authority,
+    authorities: [Authority; 2],
     /// Makes this run's tokens unguessable to other users of the machine.
     salt: u64,
     baseline: Mutex<BTreeSet<String>>,
     controllers: Mutex<Option<Process>>,
-    server: Mutex<Process>,
+    server: Mutex<Option<Process>>,
+    server_command: Mutex<Command>,
 }
 
 impl Deref for Plane {
@@ -81,14 +82,25 @@ impl Plane {
             "--feature-gates=MutatingAdmissionPolicy=true",
             "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
         ]);
-        let mut server = Process::start("kube-apiserver", command.env("GOGC", "200"));
-        let admin = Api::new(&format!("https://127.0.0.1:{port}"), &authority.pem(), &format!("admin-{salt}"));
-        until("the API server is ready", || {
-            server.assert_running();
-            admin.text("/readyz").is_ok()
-        });
-        let (baseline, controllers, server) = (Mutex::default(), Mutex::default(), Mutex::new(server));
-        let plane = Self { admin, dir, prefix, authority, salt, baseline, controllers, server };
+        let authorities = [authority, Authority::new()];
+        let admin = Api::new(
+            &format!("https://127.0.0.1:{port}"),
+            &(authorities[0].pem() + &authorities[1].pem()),
+            &format!("admin-{salt}"),
+        );
+        let (baseline, controllers, server) = Default::default();
+        let plane = Self {
+            admin,
+            dir,
+            prefix,
+            authorities,
+            salt,
+            baseline,
+            controllers,
+            server,
+            server_command: Mutex::new(command),
+        };
+        plane.start_server();
         plane.install(objects);
         plane.start_controllers();
         until("the controller manager works", || plane.has("serviceaccounts", "kube-system/default"));
@@ -113,7 +125,7 @@ impl Plane {
 
     /// A client certificate and its key.
     pub fn certificate_for(&self, user: &str) -> (String, String) {
-        self.authority.issue(user)
+        self.authorities[0].issue(user)
     }
 
     pub fn kubeconfig_file(&self, api: &Api) -> PathBuf {
@@ -153,14 +165,55 @@ impl Plane {
         self.component("kube-scheduler", &[])
     }
 
-    pub fn signal_server(&self, signal: &str) {
-        self.server.lock().signal(signal);
+    pub fn start_server(&self) {
+        let mut server = self.server.lock();
+        let server = server
+            .get_or_insert_with(|| Process::start("kube-apiserver", self.server_command.lock().env("GOGC", "200")));
+        until("the API server is ready", || {
+            server.assert_running();
+            self.text("/readyz").is_ok()
+        });
+    }
+
+    pub fn stop_server(&self) {
+        self.server.lock().take();
+    }
+
+    /// Restarts with a key that none of the tokens issued so far was signed with.
+    pub fn replace_signing_key(&self) {
+        self.stop_controllers();
+        self.stop_server();
+        let (signing_key, verifying_key) = signing_keys();
+        fs::write(self.dir.join("service-account-signing-key-file"), signing_key).unwrap();
+        fs::write(self.dir.join("service-account-key-file"), verifying_key).unwrap();
+        self.start_server();
+        self.start_controllers();
+    }
+
+    /// Restarts with a certificate from the CA that [`Plane::next_ca`] gives. The old CA is then dead.
+    pub fn switch_ca(&self) {
+        let (certificate, key) = self.authorities[1].issue("server");
+        self.stop_controllers();
+        self.stop_server();
+        fs::write(self.dir.join("tls-cert-file"), certificate).unwrap();
+        fs::write(self.dir.join("tls-private-key-file"), key).unwrap();
+        self.start_server();
+        self.start_controllers();
+    }
+
+    pub fn first_ca(&self) -> String {
+        self.authorities[0].pem()
+    }
+
+    /// The bed's own clients trust both.
+    pub fn next_ca(&self) -> String {
+        self.authorities[1].pem()
     }
 
     /// Forgets everything since the start. Going behind the API server's back skips finalizers and
     /// takes milliseconds, where a new one would take seconds.
     pub fn reset(&self) {
-        self.signal_server("CONT");
+        self.start_server();
         let baseline = self.baseline.lock();
         until("the control plane is empty", || {
             let keys = ETCD.keys(&self.prefix);

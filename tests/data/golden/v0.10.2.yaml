@@ -1,5 +1,5 @@
 ---
-# Defaults: sha256:29708326a27f7431
+# Defaults: sha256:3c33b8f4410d285d
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'
@@ -287,7 +287,7 @@ spec:
         name: kube
   updateStrategy: {}
 ---
-# Every field set: sha256:0fc6de6dfffc252f
+# Every field set: sha256:e2447158f5ba2f6d
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'

@@ -1,5 +1,5 @@
 ---
-# Defaults: sha256:63f16fe77b5ec32b
+# Defaults: sha256:77fa8b428825a210
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'
@@ -291,7 +291,7 @@ spec:
         name: kube
   updateStrategy: {}
 ---
-# Every field set: sha256:9924010928d9f555
+# Every field set: sha256:110135e456b2f569
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'

@@ -1,5 +1,5 @@
 ---
-# Defaults: sha256:7315be892c43b2b6
+# Defaults: sha256:cac24d1e984bafac
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'
@@ -153,7 +153,7 @@ spec:
   - Ingress
   - Egress
 ---
-# Every field set: sha256:4c36f14433c14f61
+# Every field set: sha256:c436c0eae192bba5
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'

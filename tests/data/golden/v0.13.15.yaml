@@ -1,5 +1,5 @@
 ---
-# Defaults: sha256:477b306877d51583
+# Defaults: sha256:3b793bda601051ad
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'
@@ -154,7 +154,7 @@ spec:
   - Ingress
   - Egress
 ---
-# Every field set: sha256:f279b87d7b840d42
+# Every field set: sha256:e87c536494e2c9b1
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'

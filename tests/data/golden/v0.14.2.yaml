@@ -1,5 +1,5 @@
 ---
-# Defaults: sha256:28ce9bbfe1f91c60
+# Defaults: sha256:152e642d601d576f
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'
@@ -155,7 +155,7 @@ spec:
   - Ingress
   - Egress
 ---
-# Every field set: sha256:2b7349fc94168823
+# Every field set: sha256:baf3b167a8443ce7
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'

@@ -1,5 +1,5 @@
 ---
-# Defaults: sha256:01040a2a60bdba44
+# Defaults: sha256:4dea7710e264f6af
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'
@@ -155,7 +155,7 @@ spec:
   - Ingress
   - Egress
 ---
-# Every field set: sha256:59f7f26cc6ec659a
+# Every field set: sha256:b2513943d4de2e33
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'

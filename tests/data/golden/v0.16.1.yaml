@@ -1,5 +1,5 @@
 ---
-# Defaults: sha256:a5ec324c6a2327a8
+# Defaults: sha256:67f62cbb88a44fd1
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'
@@ -153,7 +153,7 @@ spec:
   - Ingress
   - Egress
 ---
-# Every field set: sha256:52e1baf3c199fa9b
+# Every field set: sha256:3b9d222d785b4994
 apiVersion: v1
 data:
   config: '{"agentTLSMode":"system-store","clientID":"id","labels":{}}'

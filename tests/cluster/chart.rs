@@ -1,0 +1,147 @@
+//! The chart under real Helm, with the operator run as its Deployment and its Job would run it.
+
+use std::process::Command;
+
+use crate::support::*;
+
+const NAMESPACE: &str = "operator";
+const NAME: &str = "operator/fleet-agent-operator";
+
+/// The pod's command, with its arguments, its environment and only its ServiceAccount's token.
+fn as_pod(bed: &Bed, workload: &Value) -> Command {
+    let pod = pod_spec(workload);
+    let path = format!("/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{}/token", pod.text("/serviceAccountName"));
+    let token = bed.management.request("POST", &path, Some(&json!({}))).unwrap();
+    let mut command =
+        bed.command(&pod.items("/containers/0/args").iter().map(|word| word.text("")).collect::<Vec<_>>());
+    command
+        .envs(pod.items("/containers/0/env").iter().map(|variable| (variable.text("/name"), variable.text("/value"))));
+    command.env("KUBECONFIG", bed.management.kubeconfig_file(&bed.management.with_token(token.text("/status/token"))));
+    command
+}
+
+/// Runs Helm, and meanwhile plays the kubelet for its hook's Job.
+fn helm(bed: &Bed, program: &str, arguments: &[&str]) -> String {
+    let mut command = tool(program);
+    command
+        .env_clear()
+        .env("HOME", scratch_dir("helm"))
+        .env("KUBECONFIG", bed.management.kubeconfig_file(&bed.management));
+    let mut helm =
+        Process::start("helm", command.current_dir(project_file("")).args(["-n", NAMESPACE]).args(arguments));
+    let status = until("Helm ends", || {
+        for job in bed.management.list("jobs", NAMESPACE).iter().filter(|job| job.condition("Complete").is_null()) {
+            let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": pod_spec(job)});
+            bed.management.request("POST", "/api/v1/namespaces/operator/pods?dryRun=All", Some(&pod)).unwrap();
+            until("the Job succeeds", || outcome(&mut as_pod(bed, job)).0 == 0);
+            let now = job.text("/metadata/creationTimestamp");
+            let conditions = ["SuccessCriteriaMet", "Complete"].map(|name| json!({"type": name, "status": "True"}));
+            bed.management.set_status(
+                "jobs",
+                &job.key(),
+                json!({"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions}),
+            );
+        }
+        helm.exit_status()
+    });
+    assert!(status.success(), "{}", helm.log());
+    helm.log()
+}
+
+fn goes_through_its_life(program: &str) {
+    let bed = Bed::dedicated(BINARY, None);
+    let crds = ["fleetagents", "agentpolicies"].map(|plural| format!("{plural}.fleet-agent-operator.io"));
+    crds.iter().for_each(|name| bed.management.delete("customresourcedefinitions", name));
+    until("our CRDs are gone", || crds.iter().all(|name| !bed.management.has("customresourcedefinitions", name)));
+    bed.management.add(
+        "Namespace",
+        NAMESPACE,
+        json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}),
+    );
+    bed.import("edge", json!({}));
+    assert_eq!(outcome(&mut bed.command(&["plan"])).0, 2, "plan works before the installation");
+
+    let fleets_crd = || bed.management.get("customresourcedefinitions", "clusters.fleet.cattle.io")["metadata"].clone();
+    let (untouched, packages) = (fleets_crd(), scratch_dir("package").display().to_string());
+    helm(&bed, program, &["package", "charts/fleet-agent-operator", "-d", &packages]);
+    let package = format!("{packages}/fleet-agent-operator-{}.tgz", env!("CARGO_PKG_VERSION"));
+    let notes =
+        helm(&bed, program, &["install", "fleet-agent-operator", &package, "--set", "image.repository=operator"]);
+    assert_contains(&notes, &["only observes"]);
+    until("its pod is admitted", || !bed.management.list("pods", NAMESPACE).is_empty());
+    let rules = bed.management.get("clusterroles", "fleet-agent-operator")["rules"].clone();
+    assert!(rules.items("").iter().all(|rule| rule["verbs"] == json!(["get", "list", "watch"])));
+    let observer = bed.operator_from(as_pod(&bed, &bed.management.get("deployments", NAME)));
+    observer.wait_for_log("would change");
+    drop(observer);
+
+    let values = "mode=takeover,replicas=2,networkPolicy.enabled=true,metrics.dashboard.enabled=true";
+    helm(
+        &bed,
+        program,
+        &["upgrade", "fleet-agent-operator", "charts/fleet-agent-operator", "--reuse-values", "--set", values],
+    );
+    assert!(bed.management.has("poddisruptionbudgets", NAME) && bed.management.has("networkpolicies", NAME));
+    assert!(!bed.management.get("clusterroles", "fleet-agent-operator")["rules"].to_string().contains('*'));
+    bed.management.add("ServiceAccount", "cattle-fleet-system/fleet-controller-bootstrap", json!({}));
+    bed.management.add(
+        "ClusterRoleBinding",
+        "bootstrap",
+        json!({
+            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM, "name": "fleet-controller-bootstrap"}],
+        }),
+    );
+    bed.fleet_deployment("v0.16.1", json!({}), Value::Null);
+    bed.configure(json!({"bootstrap": {"namespace": "fleet-local", "agentNamespace": "local-agent"}}));
+    let mut operator = bed.operator_from(as_pod(&bed, &bed.management.get("deployments", NAME)));
+    let _agents = (bed.agents(), Kubelet::simulating(&bed.management));
+    ["edge", "fleet-local/local"].iter().for_each(|name| bed.wait_for_history(name, &[]));
+    let own = Enrolment::request(&bed.token("join"), "own", &json!({})).unwrap().wait();
+    until_equal(IMAGE, || image(&bed.bundled_workload(&own.cluster)));
+    operator.terminate();
+    assert!(!operator.log().contains("forbidden"), "{}", operator.log());
+
+    helm(&bed, program, &["uninstall", "fleet-agent-operator"]);
+    assert_eq!(
+        bed.management.get("leases", "cattle-fleet-system/fleet-agentmanagement-lock").text("/spec/holderIdentity"),
+        ""
+    );
+    assert!(
+        bed.management.list("clusterroles", "").iter().all(|role| !role.name().starts_with("fleet-agent-operator"))
+    );
+    assert!(!bed.report("edge").is_null() && fleets_crd() == untouched);
+}
+
+#[test]
+fn helm_3_installs_upgrades_and_uninstalls_it() {
+    goes_through_its_life("helm3");
+}
+
+#[test]
+fn helm_4_installs_upgrades_and_uninstalls_it() {
+    goes_through_its_life("helm4");
+}
+
+#[test]
+fn every_pod_is_pinned_to_linux_and_can_come_from_a_mirror() {
+    let template = |values: &str| {
+        outcome(tool("helm4").arg("template").arg(project_file("charts/fleet-agent-operator")).args(["--set", values]))
+    };
+    let digest = format!("sha256:{}", "a".repeat(64));
+    let mirror = format!(
+        "image.registry=mirror.example,image.repository=ops/operator,image.digest={digest},imagePullSecrets[0].name=pull"
+    );
+    let monitoring = "metrics.serviceMonitor.enabled=true,metrics.prometheusRule.enabled=true,metrics.prometheusRule.runbookURL=https://wiki.example/r";
+    let (_, text) = template(&format!("{mirror},{monitoring},nodeSelector.kubernetes\\.io/os=windows"));
+    let workloads: Vec<Value> = documents(&text).into_iter().filter(|object| pod_spec(object).is_object()).collect();
+    assert_eq!(workloads.len(), 2);
+    for workload in &workloads {
+        assert_eq!(image(workload), format!("mirror.example/ops/operator@{digest}"));
+        assert_eq!(pod_spec(workload)["imagePullSecrets"], json!([{"name": "pull"}]));
+        assert_eq!(pod_spec(workload)["nodeSelector"], json!({"kubernetes.io/os": "linux"}));
+    }
+    assert_contains(&text, &["kind: ServiceMonitor", "https://wiki.example/r#no-leader"]);
+    assert_contains(&template("mode=takeover").1, &["Set image.repository"]);
+    assert_contains(&template("image.repository=a,mode=seize").1, &["mode"]);
+}

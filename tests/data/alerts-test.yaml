@@ -1,0 +1,140 @@
+rule_files: [../../charts/fleet-agent-operator/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a redeploy loop names its clusters
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_troubled_agents{state="RedeployLoop"}', values: 0 0 2x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="RedeployLoop", workspace="ws", cluster="a"}', values: _ _ 1x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="RedeployLoop", workspace="ws", cluster="b"}', values: _ _ 1x30}
+    alert_rule_test:
+      - {alertname: FleetAgentRedeployLoop, eval_time: 1m}
+      - alertname: FleetAgentRedeployLoop
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, state: RedeployLoop}
+            exp_annotations:
+              summary: "2 agents were restarted four times within 30 minutes."
+              runbook_url: docs/runbooks.md#redeploy-loop
+              description: "Clusters: ws/a ws/b"
+  - name: a failing import waits 15 minutes
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_troubled_agents{state="SecretMissing"}', values: 0 0 2x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="SecretMissing", workspace="ws", cluster="a"}', values: _ _ 1x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="SecretMissing", workspace="ws", cluster="b"}', values: _ _ 1x30}
+      - {series: 'fleet_agent_operator_troubled_agents{state="AgentSilent"}', values: 0 0 2x30}
+    alert_rule_test:
+      - {alertname: FleetAgentImportFailing, eval_time: 16m}
+      - alertname: FleetAgentImportFailing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, state: SecretMissing}
+            exp_annotations:
+              summary: "2 agents cannot be installed or updated: SecretMissing."
+              runbook_url: docs/runbooks.md#failing-import
+              description: "Clusters: ws/a ws/b"
+  - name: an outage of 900 clusters is one page
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_troubled_agents{state="APIUnreachable"}', values: 0 0 900x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="APIUnreachable", workspace="ws", cluster="a"}', values: _ _ 1x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="APIUnreachable", workspace="ws", cluster="b"}', values: _ _ 1x30}
+    alert_rule_test:
+      - {alertname: FleetAgentSilent, eval_time: 11m}
+      - alertname: FleetAgentSilent
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, state: APIUnreachable}
+            exp_annotations:
+              summary: "900 agents are not working: APIUnreachable."
+              runbook_url: docs/runbooks.md#silent-agent
+              description: "Clusters: ws/a ws/b"
+  - name: an unknown version
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_troubled_agents{state="UnsupportedVersion"}', values: 0 0 2x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="UnsupportedVersion", workspace="ws", cluster="a"}', values: _ _ 1x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="UnsupportedVersion", workspace="ws", cluster="b"}', values: _ _ 1x30}
+    alert_rule_test:
+      - {alertname: FleetAgentUnsupportedVersion, eval_time: 6m}
+      - alertname: FleetAgentUnsupportedVersion
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, state: UnsupportedVersion}
+            exp_annotations:
+              summary: "2 agents are held, because the operator does not know this Fleet version."
+              runbook_url: docs/runbooks.md#unsupported-version
+              description: "Clusters: ws/a ws/b"
+  - name: a move that was undone
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_troubled_agents{state="RolledBack"}', values: 0 0 2x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="RolledBack", workspace="ws", cluster="a"}', values: _ _ 1x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="RolledBack", workspace="ws", cluster="b"}', values: _ _ 1x30}
+    alert_rule_test:
+      - {alertname: FleetAgentMoveRolledBack, eval_time: 1m}
+      - alertname: FleetAgentMoveRolledBack
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, state: RolledBack}
+            exp_annotations:
+              summary: "2 agents did not come back on a new management URL, CA or TLS mode."
+              runbook_url: docs/runbooks.md#move-rolled-back
+              description: "Clusters: ws/a ws/b"
+  - name: a halted rollout
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_rollout_halted{policy="ws/default"}', values: 0 0 1}
+    alert_rule_test:
+      - {alertname: FleetAgentRolloutHalted, eval_time: 1m}
+      - alertname: FleetAgentRolloutHalted
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, policy: ws/default}
+            exp_annotations:
+              summary: "The rollout of AgentPolicy ws/default has used up its failure budget."
+              runbook_url: docs/runbooks.md#halted-rollout
+  - name: a standby alone is no leader
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_leader', values: 1x9 0x20}
+      - {series: 'fleet_agent_operator_observing', values: 0x30}
+      - {series: 'fleet_agent_operator_fleet_holds_lease', values: 0x30}
+    alert_rule_test:
+      - {alertname: FleetAgentOperatorNoLeader, eval_time: 14m}
+      - alertname: FleetAgentOperatorNoLeader
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No replica of the operator leads, so agents are not installed, registered or repaired."
+              runbook_url: docs/runbooks.md#no-leader
+  - name: an observer is enough, until it is gone
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_leader', values: 0x9 stale}
+      - {series: 'fleet_agent_operator_observing', values: 1x9 stale}
+      - {series: 'fleet_agent_operator_fleet_holds_lease', values: 0x9 stale}
+    alert_rule_test:
+      - {alertname: FleetAgentOperatorNoLeader, eval_time: 9m}
+      - alertname: FleetAgentOperatorNoLeader
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No replica of the operator leads, so agents are not installed, registered or repaired."
+              runbook_url: docs/runbooks.md#no-leader
+  - name: Fleet is back
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_fleet_holds_lease', values: 0 0 1x30}
+    alert_rule_test:
+      - {alertname: FleetAgentOperatorFleetHoldsLease, eval_time: 6m}
+      - alertname: FleetAgentOperatorFleetHoldsLease
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Fleet's own agent management holds its Lease again, and the operator stands by."
+              runbook_url: docs/runbooks.md#fleet-holds-the-lease
