@@ -48,7 +48,7 @@ pub struct Sighting {
 /// `is_silent` is `None` for an agent that has never checked in.
 pub fn assess(sighting: &Sighting, is_silent: Option<bool>) -> Health {
     match (&sighting.pod_trouble, is_silent) {
-        (_, None | Some(true)) if sighting.is_unreachable => Health::APIUnreachable,
+        (_, Some(true)) if sighting.is_unreachable => Health::APIUnreachable,
         (Some(trouble), _) => Health::PodCannotStart(trouble.clone()),
         (None, None) => Health::Registering,
         (None, _) if sighting.is_registering => Health::Registering,

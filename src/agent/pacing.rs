@@ -51,6 +51,8 @@ pub struct Position {
     pub endpoint: Digest,
     /// It works on that endpoint.
     pub has_arrived: bool,
+    /// It was looked at after its soak.
+    pub has_soaked: bool,
     /// Added to the timeout, for an agent whose next check-in we can only wait for.
     pub grace: Duration,
 }
@@ -97,7 +99,7 @@ fn advance(turn: &Turn, member: &Member, pace: Option<&Pace>, now: Timestamp) ->
         (Phase::Admitted, _) | (_, Stage::Unknown | Stage::Waiting { .. } | Stage::Delayed) => Some(turn.clone()),
         // Those that had the last change try the next one first.
         (_, Stage::Changing | Stage::Proven | Stage::Failing) if turn.target != target => enter(Phase::Changing),
-        (Phase::Soaking, Stage::Proven) if is_due => None,
+        (Phase::Soaking, Stage::Proven) if is_due && member.position.has_soaked => None,
         (Phase::Changing | Phase::Failed, Stage::Proven) => {
             enter(Phase::Soaking).filter(|_| pace.is_some_and(|p| !p.soak.is_zero()))
         }
@@ -126,8 +128,9 @@ impl Trial {
 pub fn decide(paces: &[Pace], members: &mut [Member], now: Timestamp) -> Decision {
     let mut decision = Decision { progress: vec![RolloutStatus::default(); paces.len()], ..Decision::default() };
     let mut trials: HashMap<Digest, Trial> = HashMap::new();
-    // The lowest rank that is not through, and whether any failure is not yet known to count.
+    // The lowest rank that is not through.
     let mut front = vec![u8::MAX; paces.len()];
+    let mut has_success = vec![false; paces.len()];
     for member in members.iter_mut() {
         let pace = member.pace.map(|index| &paces[index]);
         let turn = member.turn.as_ref().and_then(|turn| advance(turn, member, pace, now));
@@ -156,6 +159,7 @@ pub fn decide(paces: &[Pace], members: &mut [Member], now: Timestamp) -> Decisio
             (None, Stage::Changing | Stage::Proven | Stage::Failing) => (&mut progress.updated, false),
         };
         *count += 1;
+        has_success[index] |= phase.is_none() && (position.stage == Stage::Proven || position.has_arrived);
         if is_pending {
             front[index] = front[index].min(member.rank);
         }
@@ -184,17 +188,21 @@ pub fn decide(paces: &[Pace], members: &mut [Member], now: Timestamp) -> Decisio
         }
         if let Some(index) = pace.filter(|_| is_paced) {
             let progress = &mut decision.progress[index];
-            if is_offline {
-                decision.released.extend((progress.phase == "Complete").then(|| (key.clone(), position.target)));
+            // With no online cluster to try the change, offline ones take turns: it may be their cure.
+            if is_offline && (has_success[index] || front[index] != u8::MAX) {
+                let is_safe = progress.phase == "Complete" && progress.failed == 0;
+                decision.released.extend(is_safe.then(|| (key.clone(), position.target)));
                 continue;
             }
-            if progress.phase != "Progressing"
+            if [HALTED, "Paused"].contains(&&*progress.phase)
                 || progress.changing >= paces[index].max_concurrent
                 || *rank > front[index]
             {
                 continue;
             }
-            (progress.waiting, progress.changing) = (progress.waiting - 1, progress.changing + 1);
+            *if is_offline { &mut progress.set_aside } else { &mut progress.waiting } -= 1;
+            progress.changing += 1;
+            progress.phase = "Progressing".to_owned();
         }
         trial.moving += usize::from(!position.has_arrived);
         let turn = Turn { phase: Phase::Admitted, since: Time(now), target: position.target.to_string() };
@@ -218,7 +226,7 @@ mod tests {
 
     fn members(stages: &[(u8, Stage)]) -> Vec<Member> {
         let member = |(number, &(rank, stage)): (usize, &(u8, Stage))| {
-            let position = Position { stage, ..Position::default() };
+            let position = Position { stage, has_soaked: true, ..Position::default() };
             Member { key: Key::global(&number.to_string()), pace: Some(0), rank, position, turn: None }
         };
         stages.iter().enumerate().map(member).collect()
@@ -258,6 +266,23 @@ mod tests {
         assert_eq!((timed_out.progress[0].phase.as_str(), timed_out.released.len()), (HALTED, 0));
         fleet[1].position.stage = Stage::Proven;
         assert_eq!(step(&pace, &mut fleet, 102).1.released.len(), 1);
+    }
+
+    #[test]
+    fn a_fleet_that_is_all_offline_takes_ordinary_turns() {
+        let offline = Stage::Waiting { is_paced: true, is_moving: false, is_offline: true };
+        let (admitted, decision) = step(&pace(2, 0, 0), &mut members(&[(0, offline); 5]), 0);
+        assert_eq!((admitted, decision.released.len()), (vec![0, 1], 0));
+    }
+
+    #[test]
+    fn a_soak_ends_only_with_a_look_that_follows_it() {
+        let (pace, mut fleet) = (pace(1, 0, 10), members(&[(0, WAITING); 2]));
+        step(&pace, &mut fleet, 0);
+        (fleet[0].position.stage, fleet[0].position.has_soaked) = (Stage::Proven, false);
+        assert!([1, 2, 50].iter().all(|second| step(&pace, &mut fleet, *second).0.is_empty()));
+        fleet[0].position.has_soaked = true;
+        assert_eq!(step(&pace, &mut fleet, 51).0, [1]);
     }
 
     #[test]

@@ -196,6 +196,7 @@ impl Findings {
     /// A broken agent matters more than a change that waits.
     fn is_health_the_news(&self) -> bool {
         self.standing == Standing::UpToDate
+            || self.health == Some(Health::APIUnreachable)
             || (Urgency::of(self.standing.reason()) != Urgency::Troubled && self.is_unhealthy())
     }
 

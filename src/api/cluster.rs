@@ -21,7 +21,7 @@ pub const REPAIR_ANNOTATION: &str = "fleet-agent-operator.io/repair";
 const FINALIZER: &str = "fleet-agent-operator.io/remove-agent";
 
 /// The fields of the spec that concern the agent.
-const SPEC_FIELDS: &[Field] = &[
+pub const SPEC_FIELDS: &[Field] = &[
     Field("clientID", IfNotEmpty, &Type::Text),
     Field("kubeConfigSecret", IfNotEmpty, &Type::Text),
     Field("kubeConfigSecretNamespace", IfNotEmpty, &Type::Text),
@@ -73,6 +73,7 @@ pub struct CheckIn {
     pub last_seen: Timestamp,
     /// By our clock, if we were watching when it arrived.
     pub witnessed: Option<Instant>,
+    latest: Timestamp,
 }
 
 /// The write that puts our finalizer on a live Cluster or takes it off, if one is needed.
@@ -100,9 +101,11 @@ impl Cluster {
         if let Value::Object(fields) = &mut status {
             fields.retain(|name, _| !FOREIGN_STATUS.contains(&name.as_str()));
         }
-        let check_in = status.time("/agent/lastSeen").map(|last_seen| {
-            let unchanged = previous.and_then(|old| old.check_in).filter(|old| old.last_seen == last_seen);
-            unchanged.unwrap_or(CheckIn { last_seen, witnessed: previous.map(|_| Instant::now()) })
+        let previous = previous.filter(|old| *old.uid == *raw.uid());
+        let check_in = status.time("/agent/lastSeen").map(|last_seen| match previous.and_then(|old| old.check_in) {
+            // Fleet's main controller can write an old check-in back.
+            Some(old) if last_seen <= old.last_seen || last_seen == old.latest => CheckIn { last_seen, ..old },
+            _ => CheckIn { last_seen, witnessed: previous.map(|_| Instant::now()), latest: last_seen },
         });
         let secret_namespace = Some(spec.text("/kubeConfigSecretNamespace")).filter(|name| !name.is_empty());
         let kubeconfig_secret = Some(spec.text("/kubeConfigSecret"))
@@ -174,5 +177,24 @@ impl Cluster {
     /// Of Clusters that claim the same thing, the smallest keeps it.
     pub fn seniority(&self) -> (Timestamp, &Key) {
         (self.created, &self.key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_check_in_that_is_written_back_is_no_new_one() {
+        let seen = |second, previous: Option<&Cluster>| {
+            let status = json!({"agent": {"lastSeen": Timestamp::from_second(second).unwrap()}});
+            Cluster::from_raw(&RawObject::from_value(&json!({"metadata": {}, "status": status})).unwrap(), previous)
+        };
+        let is_witnessed = |history: &[i64]| {
+            let cluster = history.iter().fold(None, |previous, second| Some(seen(*second, previous.as_ref())));
+            cluster.unwrap().check_in.unwrap().witnessed.is_some()
+        };
+        assert!(!is_witnessed(&[5, 4, 5]) && is_witnessed(&[5, 4, 6]));
+        assert!(is_witnessed(&[999, 4, 5]), "the agent's clock was corrected");
     }
 }

@@ -115,6 +115,9 @@ pub struct Applied {
     pub registration: Option<String>,
     /// Under a paced rollout, a digest of the settings that the Cluster shares with its workspace.
     pub shared: Option<String>,
+    /// The longest interval at which the agent may still be checking in.
+    #[serde(rename = "checkinSeconds")]
+    pub checkin_seconds: i64,
     /// The source of each setting that was not built in.
     pub sources: BTreeMap<String, String>,
 }
@@ -156,6 +159,8 @@ pub struct ReportSummary {
     pub endpoint: [Box<str>; 2],
     pub registration: Option<Digest>,
     pub shared: Option<Digest>,
+    pub checkin_period: std::time::Duration,
+    pub changed_at: Option<jiff::Timestamp>,
     pub turn: Option<Box<Turn>>,
     pub work_deadline: Option<jiff::Timestamp>,
     pub repairs: Option<Box<Streak>>,
@@ -201,6 +206,8 @@ impl ReportSummary {
             endpoint: [applied.api_server_url.into(), applied.api_server_ca.into()],
             registration: applied.registration.as_deref().and_then(Digest::parse),
             shared: applied.shared.as_deref().and_then(Digest::parse),
+            checkin_period: std::time::Duration::from_secs(applied.checkin_seconds.try_into().unwrap_or_default()),
+            changed_at: status.changes.first().map(|change| change.time.0),
             turn: status.turn.clone().map(Box::new),
             work_deadline: status
                 .hold

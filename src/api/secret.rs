@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{Key, RawObject, member::Member};
-use crate::fleet::keys;
+use crate::fleet::{keys, names};
 
 pub const ACCOUNT_ANNOTATION: &str = "kubernetes.io/service-account.name";
 /// Kubernetes adds this in the same write as the token.
@@ -22,14 +22,22 @@ pub struct SecretMeta {
 pub struct AccountToken {
     /// Empty until Kubernetes has filled in the token.
     pub account_uid: Box<str>,
+    /// The account, if the Secret has one of the random names that Kubernetes gave until 1.23.
+    pub legacy_account: Option<Key>,
     /// When we learnt that the token has been used.
     pub used: Option<Instant>,
 }
 
 impl SecretMeta {
+    pub fn legacy_account(&self) -> Option<&Key> {
+        self.account_token.as_ref()?.legacy_account.as_ref()
+    }
+
     pub fn from_raw(raw: &RawObject, previous: Option<&Self>) -> Self {
+        let key = raw.key();
         let known_use = previous.and_then(|old| old.account_token.as_ref()?.used);
-        let account_token = raw.annotation(ACCOUNT_ANNOTATION).map(|_| AccountToken {
+        let account_token = raw.annotation(ACCOUNT_ANNOTATION).map(|account| AccountToken {
+            legacy_account: (key.name() != names::account_secret(account)).then(|| key.sibling(account)),
             account_uid: raw.annotation(ACCOUNT_UID_ANNOTATION).unwrap_or_default().into(),
             used: raw.label(LAST_USED_LABEL).map(|_| known_use.unwrap_or_else(Instant::now)),
         });

@@ -7,13 +7,18 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::output;
 use crate::{
-    api::{Kind, ObjectId, RawObject},
+    api::{
+        Kind, ObjectId, RawObject,
+        agent_policy::{self, AgentPolicySpec},
+        cluster,
+    },
     fleet::names,
     json::{self, JsonExt},
+    problem::printable,
     yaml,
 };
 
@@ -68,7 +73,11 @@ fn expand(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     files.retain(|file| {
         let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
         let is_hidden = file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-        file.is_file() && !is_hidden && ["yaml", "yml", "json"].iter().any(|known| extension == *known)
+        let is_kustomization = file.file_stem().is_some_and(|stem| stem == "kustomization");
+        file.is_file()
+            && !is_hidden
+            && !is_kustomization
+            && ["yaml", "yml", "json"].iter().any(|known| extension == *known)
     });
     files.sort();
     Ok(files)
@@ -111,6 +120,9 @@ pub fn parse(name: &str, bytes: &[u8], namespaces: &Namespaces) -> Result<Vec<(S
     for (number, document) in (1..).zip(documents) {
         let place = format!("{name}, document {number}");
         let list_of = document.text("/kind").strip_suffix("List");
+        if list_of.is_some() && document.get("items").is_some_and(json::is_empty) {
+            continue;
+        }
         let Some(items) = document.as_array().or(list_of.and(document["items"].as_array())) else {
             objects.push((place, document));
             continue;
@@ -118,7 +130,7 @@ pub fn parse(name: &str, bytes: &[u8], namespaces: &Namespaces) -> Result<Vec<(S
         for (number, mut item) in (1..).zip(items.iter().cloned()) {
             // The API server's own lists name the kind only once.
             if item.is_object() && item["kind"].is_null() {
-                json::merge(&mut item, &serde_json::json!({"kind": list_of, "apiVersion": document["apiVersion"]}));
+                json::merge(&mut item, &json!({"kind": list_of, "apiVersion": document["apiVersion"]}));
             }
             objects.push((format!("{place}, item {number}"), item));
         }
@@ -164,6 +176,7 @@ fn check(place: &str, mut object: Value, namespaces: &Namespaces) -> Result<Opti
             "the metadata of {id} has a value of the wrong type. Put labels and annotations in quotes."
         ));
     }
+    check_shape(place, kind, &object)?;
     for section in ["data", "stringData"] {
         for (key, value) in object[section].as_object().into_iter().flatten() {
             let Some(text) = value.as_str() else {
@@ -189,6 +202,38 @@ fn check(place: &str, mut object: Value, namespaces: &Namespaces) -> Result<Opti
     Ok(Some(object))
 }
 
+/// Catches slips of indentation and spelling, which would otherwise read as a wish for the defaults.
+fn check_shape(place: &str, kind: Kind, object: &Value) -> Result<(), String> {
+    let sections: &[&str] = match kind {
+        Kind::ConfigMap => &["data", "binaryData", "immutable"],
+        Kind::Secret => &["data", "stringData", "type", "immutable"],
+        _ => &["spec", "status"],
+    };
+    for (name, value) in object.as_object().into_iter().flatten() {
+        if !sections.contains(&name.as_str()) && !["apiVersion", "kind", "metadata"].contains(&name.as_str()) {
+            return Err(format!("a {kind} has no field {:?}. Check its indentation.", printable(name, 40)));
+        }
+        if ["spec", "data", "stringData"].contains(&name.as_str()) && !value.is_object() && !value.is_null() {
+            return Err(format!("{name} is not a map. Check its indentation."));
+        }
+    }
+    if kind == Kind::AgentPolicy && object.name() != agent_policy::NAME {
+        return Err(format!("an AgentPolicy must be named {}. Rename it.", agent_policy::NAME));
+    }
+    let policy_fields = json!(AgentPolicySpec::default());
+    for name in object["spec"].as_object().into_iter().flat_map(|spec| spec.keys()) {
+        let is_unknown = match kind {
+            Kind::AgentPolicy => policy_fields.get(name).is_none(),
+            Kind::Cluster => name.starts_with("agent") && !cluster::SPEC_FIELDS.iter().any(|field| field.0 == name),
+            _ => false,
+        };
+        if is_unknown {
+            output::note(&format!("{place}: ignoring the unknown field spec.{name}"));
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -212,6 +257,7 @@ mod tests {
             windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             format!("---\n# nothing\n---\n{CLUSTER}---\napiVersion: v1\nkind: Namespace\nmetadata: {{name: ws}}")
                 .into_bytes(),
+            format!("apiVersion: v1\nkind: List\nitems:\n---\n{CLUSTER}").into_bytes(),
             format!("[{json}]").into_bytes(),
             format!("apiVersion: v1\nkind: List\nitems:\n- {json}").into_bytes(),
         ] {
@@ -223,7 +269,7 @@ mod tests {
     fn string_data_wins_over_data() {
         let secret =
             "{apiVersion: v1, kind: Secret, metadata: {name: s}, data: {a: YQ==, b: YQ==}, stringData: {b: b}}";
-        assert_eq!(objects(secret).unwrap()[0]["data"], serde_json::json!({"a": "YQ==", "b": "Yg=="}));
+        assert_eq!(objects(secret).unwrap()[0]["data"], json!({"a": "YQ==", "b": "Yg=="}));
     }
 
     #[test]
@@ -234,6 +280,12 @@ mod tests {
             (format!("{secret}stringData: {{value: [hunter2]}}"), "f, document 1: stringData.value is not text"),
             (format!("{secret}stringData: {{a: hunter2, a: b}}"), "f: a key is repeated at line 4"),
             (format!("{secret}stringData: \"hunter2"), "line 4"),
+            (format!("{CLUSTER}agentNamespace: hunter2"), "a Cluster has no field \"agentNamespace\""),
+            (format!("{CLUSTER}spec: [hunter2]"), "spec is not a map"),
+            (
+                CLUSTER.replace("fleet.cattle", "fleet-agent-operator").replace("Cluster", "AgentPolicy"),
+                "must be named default",
+            ),
             ("hunter2".to_owned(), "not a Kubernetes object"),
         ] {
             let message = objects(text).unwrap_err();

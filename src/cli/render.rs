@@ -21,9 +21,9 @@ use crate::{
         agent_policy::{NAME, Policy},
         cluster::Cluster,
     },
+    controllers::caches::load_config,
     digest::Digest,
     fleet::{
-        config::Config,
         goyaml, names,
         tuning::{FleetController, Tuning},
         version::Version,
@@ -73,12 +73,16 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     )?;
     let find = |kind: Kind, key: &Key| objects.iter().find(|object| ObjectId::of(object) == kind.id(key));
     let fleets_own = Key::new(system_namespace, names::CONTROLLER);
-    let config = Config::parse(find(Kind::ConfigMap, &fleets_own).map_or("", |map| map.text("/data/config")));
+    let config = match find(Kind::ConfigMap, &fleets_own) {
+        Some(map) => load_config(&RawObject::from_value(map)?),
+        None => return Err(format!("the files hold no ConfigMap {fleets_own}. Add it with -f.").into()),
+    };
+    let config = config.map_err(|error| format!("ConfigMap {fleets_own}: {error}. Correct it."))?;
     let controller =
         find(Kind::Deployment, &fleets_own).map(|found| FleetController::from_deployment_spec(&found["spec"]));
     let installation = Installation {
         system_namespace,
-        config: &config.map_err(|error| format!("ConfigMap {fleets_own}: {error}. Correct it."))?,
+        config: &config,
         process: &Tuning::default(),
         controller: controller.as_ref(),
         forced_version: arguments.fleet_version,

@@ -57,7 +57,7 @@ pub mod by {
     }
 }
 
-fn load_config(raw: &RawObject) -> LoadedConfig {
+pub fn load_config(raw: &RawObject) -> LoadedConfig {
     match RawObject::json(&raw.data).text("/config").trim() {
         "" => Err("key \"config\" is missing or empty".to_owned()),
         _ => Config::parse(RawObject::json(&raw.data).text("/config")).map(Arc::new).map_err(|error| error.to_string()),
@@ -101,8 +101,12 @@ impl Caches {
             }),
             namespaces: Cache::new(Kind::Namespace, metadata(), |raw, _| Some(NamespaceMeta::from_raw(raw)))
                 .indexed(|namespace| namespace.cluster.iter().cloned().collect()),
-            secrets: Cache::new(Kind::Secret, metadata(), |raw, old| Some(SecretMeta::from_raw(raw, old)))
-                .indexed(|secret| secret.member.iter().map(|member| by::owner(&member.owner)).collect()),
+            secrets: Cache::new(Kind::Secret, metadata(), |raw, old| Some(SecretMeta::from_raw(raw, old))).indexed(
+                |secret| {
+                    let owner = secret.member.iter().map(|member| by::owner(&member.owner));
+                    owner.chain(secret.legacy_account().cloned()).collect()
+                },
+            ),
             members: [Kind::ServiceAccount, Kind::Role, Kind::RoleBinding, Kind::ClusterRoleBinding].map(members),
         }
     }
@@ -199,6 +203,17 @@ impl Caches {
 
     /// When we learnt that the request's credential has been used.
     pub fn used_since(&self, request: &Registration, cluster_namespace: &str) -> Option<std::time::Instant> {
-        self.secrets.get(&request.account_secret(cluster_namespace))?.account_token.as_ref()?.used
+        self.token_secrets(request, cluster_namespace).filter_map(|secret| secret.account_token.as_ref()?.used).min()
+    }
+
+    /// The Secrets that hold a token for the request's account.
+    pub fn token_secrets(
+        &self,
+        request: &Registration,
+        cluster_namespace: &str,
+    ) -> impl Iterator<Item = Arc<SecretMeta>> {
+        let account = request.account(cluster_namespace);
+        let usual = self.secrets.get(&account.sibling(&names::account_secret(account.name())));
+        self.secrets.find(&account).into_iter().map(|(_, secret)| secret).chain(usual)
     }
 }

@@ -30,9 +30,10 @@ pub fn remaining(start: Timestamp, span: Duration) -> Option<Duration> {
 
 /// Creates or repairs an account, role or binding. One that is right costs no request.
 pub async fn ensure(context: &Context, wanted: &Value) -> Result<(), Failure> {
-    let (id, owner) = (ObjectId::of(wanted), wanted.annotation(keys::SET_OWNER_NAME));
+    let id = ObjectId::of(wanted);
+    let owner = Key::new(wanted.annotation(keys::SET_OWNER_NAMESPACE), wanted.annotation(keys::SET_OWNER_NAME));
     match context.caches.member(&id) {
-        Some(known) if known.grants == member::grants(wanted) && known.owner.key.name() == owner => return Ok(()),
+        Some(known) if known.grants == member::grants(wanted) && known.owner.key == owner => return Ok(()),
         Some(_) => {}
         None => match context.send(&Write::Create(wanted.clone())).await {
             Err(error) if error.is_conflict() => {}

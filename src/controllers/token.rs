@@ -73,6 +73,10 @@ async fn provide(context: &Context, token: &Token) -> Result<bool, Failure> {
         *member == Kind::Secret.id(&token.key) || access.iter().any(|wanted| ObjectId::of(wanted) == *member)
     };
     members::prune(context, &id, is_wanted).await?;
+    if !is_filled {
+        // A new Secret for the same account may hold another token.
+        context.checked_values.lock().remove(&token.key);
+    }
     if !is_filled || !write_values(context, token).await? {
         return Ok(false);
     }

@@ -145,7 +145,8 @@ fn secret_changed(context: &Context, key: &Key, old: Option<&SecretMeta>, new: O
     if new_member.is_some() && caches.tokens.get(key).is_some() {
         queues.tokens.add(key);
     }
-    if let Some(account) = key.name().strip_suffix("-token") {
+    let legacy_account = new.or(old).and_then(SecretMeta::legacy_account).map(Key::name);
+    if let Some(account) = legacy_account.or(key.name().strip_suffix("-token")) {
         let account = caches.member(&Kind::ServiceAccount.named(key.namespace(), account));
         member_changed(context, None, account.as_ref());
         caches.cluster_of_namespace(key.namespace()).inspect(|cluster| queues.agents.add(&cluster.key));

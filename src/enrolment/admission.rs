@@ -59,19 +59,20 @@ pub fn admit(application: &Application) -> Result<Admission, Problem> {
     };
     let readers: Vec<Key> = tokens.iter().filter(is_candidate).map(|token| token.account()).collect();
     let binding = application.binding();
-    let is_mismatch = match (&binding, &*request.token) {
-        (Binding::To(bound), named) if **bound != *named => true,
-        (Binding::Ambiguous, _) => true,
+    let rebind = || format!("put the token's name in annotation {} of the Cluster", keys::REGISTERED_TOKEN);
+    let way_in = match (&binding, &*request.token) {
+        (Binding::To(bound), named) if **bound != *named => Some(rebind()),
+        (Binding::Ambiguous, _) => Some(rebind()),
         // Every token could read this one, so it must not be able to displace a working agent.
-        (_, named) => named.is_empty() && application.has_credential_in_use,
+        (_, "") if application.has_credential_in_use => {
+            Some("delete the Cluster's granted ClusterRegistration".to_owned())
+        }
+        _ => None,
     };
-    if let Some(cluster) = cluster.filter(|_| is_mismatch && !application.allows_token_change) {
+    if let Some((cluster, way_in)) = cluster.zip(way_in).filter(|_| !application.allows_token_change) {
         let named = if request.token.is_empty() { "no token".to_owned() } else { format!("token {}", request.token) };
         let fault = format!("it names {named}, but Cluster {} was registered otherwise", cluster.key);
-        let remedy = format!(
-            "To let it in, put the token's name in annotation {} of the Cluster, {OPT_OUT}",
-            keys::REGISTERED_TOKEN
-        );
+        let remedy = format!("To let it in, {way_in}, {OPT_OUT}");
         return refuse(Cause::RegistrationTokenMismatch, &fault, &remedy);
     }
     if readers.is_empty() {

@@ -86,6 +86,8 @@ impl Client {
         match reply.and_then(|object| expect(object, id)) {
             Ok(object) => Ok(Some(object)),
             Err(Fault::Status { code: 404, .. }) => Ok(None),
+            // Our own CRDs may not be installed yet.
+            Err(Fault::Foreign(404)) if id.kind.is_ours() => Ok(None),
             Err(fault) => Err(RequestError { request: format!("read {id}"), fault }),
         }
     }

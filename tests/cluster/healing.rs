@@ -269,3 +269,15 @@ fn a_mutating_policy_and_its_sidecar_are_not_fought() {
     wait_for_repair_rounds(&bed, "mutated");
     assert_eq!(downstream.changes(), ["patch deployments fleet-agent"]);
 }
+
+#[test]
+fn a_shorter_check_in_interval_makes_no_agent_silent_before_it_has_it() {
+    let bed = bed();
+    let (operator, agents) = running(&bed, &["edge"], &[]);
+    agents.freeze("edge", true);
+    bed.annotate("edge", "hold", json!("true"));
+    operator.settle();
+    bed.configure(json!({"agentCheckinInterval": "1ms"}));
+    bed.wait_for("edge", "Held");
+    assert_eq!(bed.report("edge").condition("Healthy")["reason"], "CheckingIn");
+}

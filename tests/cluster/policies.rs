@@ -82,6 +82,11 @@ fn a_deleted_cluster_takes_its_agent_along_but_not_its_workloads() {
     bed.policy(WORKSPACE, json!({"removeAgentOnDelete": true, "removalTimeout": "3s"}));
     let (mut operator, _agents) = running(&bed, &["edge", "dead", "released"], &[]);
     bed.downstream.add("ConfigMap", "edge/workload", json!({}));
+    bed.import("twin", json!({"agentNamespace": "released", "clientID": bed.cluster("released")["spec"]["clientID"]}));
+    bed.wait_for("twin", "Conflict");
+    bed.management.delete("clusters", "fleet-default/twin");
+    until("the duplicate is gone", || bed.cluster("twin").is_null());
+    assert!(!bed.deployment("released").is_null(), "a duplicate takes no agent along");
     let dead = Proxy::start(&bed.downstream.user("operator"), "");
     dead.always(Fault::DropRequest);
     bed.kubeconfig_secret("dead", json!({"value": dead.kubeconfig()}));

@@ -233,3 +233,38 @@ fn an_agent_cannot_point_its_cluster_at_a_foreign_namespace() {
     assert_eq!(second.wait().cluster_namespace, credential.cluster_namespace);
     assert_eq!(bed.management.list("rolebindings", SYSTEM), [] as [Value; 0]);
 }
+
+#[test]
+fn a_credential_in_a_secret_with_a_random_name_stays_granted() {
+    let bed = bed();
+    let operator = bed.operator(&[]);
+    let enrolment = request(&bed.token("join"), "one");
+    let issued = enrolment.wait();
+    operator.settle();
+    drop(operator);
+    let usual = bed.management.list("secrets", &issued.cluster_namespace).remove(0);
+    let (key, name) = (usual.key() + "-x7k2p", usual.name().trim_end_matches("-token"));
+    let metadata = json!({"annotations": {"kubernetes.io/service-account.name": name}});
+    bed.management.add("Secret", &key, json!({"metadata": metadata, "type": usual["type"]}));
+    let token =
+        until("it is filled", || Some(bed.management.get("secrets", &key).secret("token")).filter(|t| !t.is_empty()));
+    bed.management.delete("secrets", &usual.key());
+
+    bed.operator(&[]).settle();
+    assert_eq!(live(&bed, &enrolment)["status"]["granted"], true);
+    assert!(Credential { api: issued.api.with_token(&token), ..issued }.works());
+}
+
+#[test]
+fn a_request_gets_no_access_to_the_secret_of_another() {
+    let bed = bed();
+    let _operator = bed.operator(&[]);
+    let victim = request(&bed.token("join"), "one");
+    victim.wait();
+    bed.management.add("Namespace", "other", json!({}));
+    bed.token("other/join");
+    let copy = json!({"metadata": {"labels": victim.request["metadata"]["labels"]}, "spec": victim.request["spec"]});
+    bed.management.add("ClusterRegistration", "other/copy", copy);
+    until("it is refused", || !bed.events("Conflict").is_empty());
+    assert!(!bed.management.has("rolebindings", &format!("{REGISTRATION}/copy-creds")));
+}

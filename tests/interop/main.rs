@@ -2,6 +2,7 @@
 
 mod agents;
 mod differential;
+mod healing;
 mod switching;
 
 use bed::{Bed, Json as _, until};

@@ -95,14 +95,14 @@ rules:
     resources: [deployments]
     resourceNames: [fleet-controller]
     verbs: [get, list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [fleet-agent-operator, fleet-agentmanagement-lock]
+    verbs: [get{{ if $writes }}, patch{{ end }}]
   {{- if $writes }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    resourceNames: [fleet-agent-operator, fleet-agentmanagement-lock]
-    verbs: [get, patch]
   {{- end }}
 {{- range $kind := list "ClusterRole" "Role" }}
 ---

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{ChangeKind, LEFTOVERS, NOT_INSTALLED, Plan, identity::FORCED};
+use super::{ChangeKind, LEFTOVERS, NOT_INSTALLED, Plan, Wait, identity::FORCED};
 use crate::digest::Digest;
 
 /// The names are public: they appear in reports and metrics.
@@ -35,11 +35,15 @@ pub enum Hold {
 }
 
 /// How an agent is doing, as far as holds care.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Exposure {
     /// The plan would start to replace the agent's pod. A change that has begun is seen through.
     pub would_restart: bool,
     pub is_working: bool,
+    /// It has lost a part that it had, whatever else has changed since.
+    pub is_damaged: bool,
+    pub has_begun: bool,
+    pub is_frozen: bool,
 }
 
 impl Hold {
@@ -54,12 +58,10 @@ impl Hold {
     }
 
     pub(super) fn applies(self, plan: &Plan, agent: Exposure) -> bool {
-        let is_urgent = |field| {
-            matches!(field, FORCED | NOT_INSTALLED | "credential" | "workload" | "config" | "rbac" | "serviceAccount")
-        };
-        let can_wait = agent.would_restart && !plan.reasons.iter().any(|reason| is_urgent(reason.field));
+        let can_wait = agent.would_restart && !plan.is_forced() && !plan.restores_a_vital_part();
         match self {
-            Self::RepairsOff | Self::RepairRate { .. } => plan.is_repair,
+            Self::RepairsOff => !agent.has_begun && (plan.is_repair || (agent.is_damaged && !plan.is_forced())),
+            Self::RepairRate { .. } => plan.is_repair,
             Self::RepairNotHelping { field, .. } => plan.is_repair && plan.main_field().map(Digest::of) == Some(field),
             Self::ByUser | Self::Rollout => can_wait,
             Self::MoveTrial => can_wait && agent.is_working && plan.is_shared_move,
@@ -74,13 +76,30 @@ impl Plan {
         self.reasons.iter().map(|reason| reason.field).find(|field| *field != LEFTOVERS)
     }
 
+    pub(super) fn is_forced(&self) -> bool {
+        self.reasons.iter().any(|reason| reason.field == FORCED)
+    }
+
+    pub(super) fn restores_a_vital_part(&self) -> bool {
+        let vital = [NOT_INSTALLED, "credential", "workload", "config", "rbac", "serviceAccount"];
+        self.reasons.iter().any(|reason| vital.contains(&reason.field))
+    }
+
+    pub(super) fn hold_if_need_be(&mut self, holds: &[Hold], agent: Exposure) {
+        let Some(hold) = holds.iter().find(|hold| hold.applies(self, agent)) else { return };
+        self.hold(*hold);
+        // It could not use a turn, and would later apply its Bundle without one.
+        if *hold == Hold::Rollout && agent.is_frozen {
+            self.wait = Some(Wait::Paused);
+        }
+    }
+
     /// Whether the plan puts back what the agent had, and serves no new wish.
     pub(super) fn repairs(&self, is_settled: bool) -> bool {
-        let is_forced = self.reasons.iter().any(|reason| reason.field == FORCED);
         match self.main_field() {
             None | Some("bundle") => false,
             Some(field) => {
-                !is_forced && (is_settled || (field == "credential" && self.kind() == ChangeKind::Reregister))
+                !self.is_forced() && (is_settled || (field == "credential" && self.kind() == ChangeKind::Reregister))
             }
         }
     }

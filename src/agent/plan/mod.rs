@@ -159,12 +159,6 @@ impl Plan {
         self.reasons.dedup();
     }
 
-    fn hold_if_need_be(&mut self, holds: &[Hold], agent: Exposure) {
-        if let Some(hold) = holds.iter().find(|hold| hold.applies(self, agent)) {
-            self.hold(*hold);
-        }
-    }
-
     fn send(&mut self, target: Target, writes: impl IntoIterator<Item = Write>) {
         self.steps.extend(writes.into_iter().map(|write| Step { target, write }));
     }
@@ -205,6 +199,12 @@ pub struct Situation<'a> {
     pub token: Option<&'a TokenValues>,
     /// The workload as the cluster would store it, after its admission webhooks.
     pub admitted: Option<&'a Value>,
+}
+
+impl Situation<'_> {
+    fn is_frozen(&self) -> bool {
+        self.is_paused || self.bundle_deployment.is_some_and(|deployment| deployment.is_frozen)
+    }
 }
 
 pub fn plan(situation: Situation) -> Plan {
@@ -251,7 +251,12 @@ fn bundle_write(situation: &Situation, objects: &[Value]) -> Option<Write> {
 }
 
 fn plan_bundle_alone(situation: &Situation, objects: &[Value], plan: &mut Plan) {
-    let Some(write) = bundle_write(situation, objects) else { return };
+    let write = bundle_write(situation, objects);
+    plan.sighting.is_proven = situation.bundle_deployment.is_none_or(|deployment| {
+        let has_it = situation.bundle.is_some_and(|bundle| *deployment.manifest_id == bundle.manifest_id());
+        write.is_none() && has_it && !situation.is_frozen()
+    });
+    let Some(write) = write else { return };
     let wanted = objects.iter().find(|object| bundle::is_workload(object));
     if let Some((wanted, bundled)) = wanted.zip(situation.bundle.and_then(LiveBundle::workload)) {
         rollout::explain(&workload::differences(wanted, bundled), wanted, bundled, plan);
@@ -261,7 +266,12 @@ fn plan_bundle_alone(situation: &Situation, objects: &[Value], plan: &mut Plan) 
     plan.send(Target::Management, [write]);
     plan.hold_if_need_be(
         situation.holds,
-        Exposure { would_restart: plan.has(ChangeKind::Rollout), is_working: !situation.is_silent },
+        Exposure {
+            would_restart: plan.has(ChangeKind::Rollout),
+            is_working: !situation.is_silent,
+            is_frozen: situation.is_frozen(),
+            ..Exposure::default()
+        },
     );
 }
 
@@ -293,7 +303,7 @@ impl Comparison<'_> {
             is_registering: !self.has_checked_in(),
             is_proven: self.is_proven(),
         };
-        if self.is_moving() && self.is_frozen() {
+        if self.is_moving() && self.situation.is_frozen() {
             self.explain_identity(plan);
             plan.wait = Some(Wait::Paused);
             return;
@@ -337,7 +347,7 @@ impl Comparison<'_> {
         plan.is_repair = self.journey == Journey::None && plan.repairs(self.situation.is_settled);
         plan.is_shared_move = self.is_shared_move(plan);
         plan.hold_if_need_be(self.situation.holds, exposure);
-        if matches!(plan.wait, Some(Wait::Held(_))) {
+        if matches!(plan.wait, Some(Wait::Held(_))) || !plan.held_steps.is_empty() {
             return;
         }
         plan.sighting.is_proven &= plan.kind() < ChangeKind::Restart;
@@ -350,15 +360,26 @@ impl Comparison<'_> {
     }
 
     fn exposure(&self, is_bundle_changing: bool, plan: &Plan) -> Exposure {
+        let Situation { is_settled, bundle_owner, status, .. } = self.situation;
+        // Once the Bundle has a change, the agent applies it whatever we hold.
+        let is_rollout_ours = is_bundle_changing || is_settled || bundle_owner.is_none();
         let would_restart = plan.has(ChangeKind::Reregister)
             || plan.has(ChangeKind::Restart)
-            || (plan.has(ChangeKind::Rollout) && (is_bundle_changing || self.situation.bundle_owner.is_none()));
+            || (plan.has(ChangeKind::Rollout) && is_rollout_ours);
         let current = self.live.formers().find(|former| self.is_moving() && former.is_running()).unwrap_or(self.agent);
         let is_working = current.credential().is_some() && current.pods().any(is_ready) && !self.situation.is_silent;
         let has_begun = self.owes_restart()
             || matches!(self.journey, Journey::Trying { .. } | Journey::Returning)
             || (self.is_moving() && !current.is_running());
-        Exposure { would_restart: would_restart && !has_begun && current.credential().is_some(), is_working }
+        Exposure {
+            would_restart: would_restart && !has_begun && current.credential().is_some(),
+            is_working,
+            is_damaged: !status["agentDeployedGeneration"].is_null()
+                && !self.is_moving()
+                && plan.restores_a_vital_part(),
+            has_begun,
+            is_frozen: self.situation.is_frozen(),
+        }
     }
 
     fn is_proven(&self) -> bool {
@@ -386,10 +407,6 @@ impl Comparison<'_> {
 
     fn is_moving(&self) -> bool {
         !self.agent.is_running() && self.live.formers().any(|former| former.workloads().next().is_some())
-    }
-
-    fn is_frozen(&self) -> bool {
-        self.situation.is_paused || self.situation.bundle_deployment.is_some_and(|deployment| deployment.is_frozen)
     }
 
     /// Whether the agent has a credential here, and has checked in since it stored it.

@@ -10,8 +10,8 @@ use serde_json::json;
 use super::{ChangeKind, Comparison, Plan, Situation, Wait};
 use crate::{
     agent::{
-        endpoint::{ca_digest, normalised_url},
-        observed::LiveAgent,
+        endpoint::{Endpoint, ca_digest, normalised_url},
+        observed::{Access, LiveAgent},
         render,
         settings::{Settings, Source},
         state::{Move, State},
@@ -62,7 +62,11 @@ pub(super) fn journey(situation: &Situation, agent: LiveAgent) -> Journey {
     let until = since.min(situation.now).checked_add(situation.move_deadline).unwrap_or(Timestamp::MAX);
     let old_token = agent.credential().map(|credential| Digest::of(credential.token).to_string() == record.credential);
     let can_return = agent.previous().is_some() && !situation.is_previous_dead;
+    let is_on_old_endpoint =
+        agent.credential().or(agent.bootstrap()).is_some_and(|a| leads_elsewhere(&a, situation.settings));
     match (record.is_rolled_back, old_token) {
+        // It may have had to register again since it came back.
+        (true, _) if is_on_old_endpoint => Journey::Returned,
         (true, Some(true)) => Journey::Returned,
         (true, Some(false)) => Journey::None,
         (false, _) if situation.now < until => Journey::Trying { until },
@@ -72,9 +76,15 @@ pub(super) fn journey(situation: &Situation, agent: LiveAgent) -> Journey {
     }
 }
 
+fn leads_elsewhere(access: &Access, settings: &Settings) -> bool {
+    let Endpoint { url, ca } = &access.endpoint;
+    normalised_url(url) != normalised_url(&settings.url) || (!ca.is_empty() && ca_digest(ca) != ca_digest(&settings.ca))
+}
+
 /// The settings with the old endpoint, which a rolled-back agent keeps while all else goes on changing.
 pub(super) fn rolled_back(situation: &Situation, agent: LiveAgent) -> Option<Settings> {
-    let (record, access) = (current_move(situation, agent)?, agent.credential().or(agent.previous())?);
+    let bootstrap = agent.bootstrap().filter(|bootstrap| leads_elsewhere(bootstrap, situation.settings));
+    let (record, access) = (current_move(situation, agent)?, agent.credential().or(bootstrap).or(agent.previous())?);
     let mut settings = situation.settings.clone();
     (settings.url.value, settings.ca.value) = (access.endpoint.url, access.endpoint.ca);
     settings.tls_mode.value = record.tls_mode.parse().unwrap_or(*settings.tls_mode);
@@ -98,17 +108,17 @@ impl Comparison<'_> {
     /// Brings the record of the move up to date, for a write of the ConfigMap. `before` is as it was read.
     pub(super) fn record_move(&self, before: &State, state: &mut State, plan: &Plan) {
         let (since, to) = (timestamp(self.situation.now), endpoint_digest(self.settings()).to_string());
+        // While an earlier move is under way, the way back is still that one's.
+        let under_way = before.r#move.clone().filter(|record| {
+            let current = self.agent.credential().map(|credential| Digest::of(credential.token).to_string());
+            !record.is_rolled_back && current.is_none_or(|current| current == record.credential)
+        });
         if matches!(self.journey, Journey::Returning | Journey::Returned) {
             if let Some(record) = &mut state.r#move {
                 record.is_rolled_back = true;
                 state.ca.clone_from(&record.ca);
             }
         } else if self.is_starting_a_move(plan) {
-            // While an earlier move is under way, the way back is still that one's.
-            let under_way = before.r#move.clone().filter(|record| {
-                let current = self.agent.credential().map(|credential| Digest::of(credential.token).to_string());
-                !record.is_rolled_back && current.is_none_or(|current| current == record.credential)
-            });
             let fresh =
                 self.agent.credential().filter(|_| !self.situation.is_credential_revoked).map(|credential| Move {
                     credential: Digest::of(credential.token).to_string(),
@@ -118,7 +128,8 @@ impl Comparison<'_> {
                 });
             state.r#move = under_way.or(fresh).map(|record| Move { to, since, ..record });
         } else if self.journey == Journey::None {
-            state.r#move = None;
+            // A forced redeploy starts the move's time anew.
+            state.r#move = under_way.filter(|record| record.to == to).map(|record| Move { since, ..record });
         }
     }
 
@@ -140,7 +151,11 @@ impl Comparison<'_> {
     pub(super) fn wait_for_move(&self, state: &State, plan: &Plan) -> Option<Wait> {
         match self.journey {
             Journey::Returning | Journey::Returned => Some(Wait::RolledBack),
-            _ if self.is_starting_a_move(plan) && state.r#move.is_some() => {
+            journey
+                if state.r#move.is_some()
+                    && (self.is_starting_a_move(plan)
+                        || (journey == Journey::None && plan.has(ChangeKind::Reregister))) =>
+            {
                 let until = self.situation.now.checked_add(self.situation.move_deadline).unwrap_or(Timestamp::MAX);
                 Some(Wait::Moving { until })
             }

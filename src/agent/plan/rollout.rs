@@ -10,7 +10,6 @@ use serde_json::Value;
 use super::{
     ChangeKind::{Restart, Rollout, Update},
     Comparison, Plan, Wait,
-    identity::FORCED,
 };
 use crate::{
     agent::{
@@ -83,8 +82,7 @@ impl Comparison<'_> {
             None => Some(Write::Create(wanted)),
         };
         plan.rehearsal.clone_from(&write);
-        let is_forced = plan.reasons.iter().any(|reason| reason.field == FORCED);
-        let wait = self.wait_for_agent(is_bundle_changing, is_forced);
+        let wait = self.wait_for_agent(is_bundle_changing, plan.is_forced());
         let is_stuck = wait == Some(Wait::Paused) || (wait.is_some() && self.deadline(is_bundle_changing).is_none());
         WorkloadChange { write, wait, replaces_pods_soon: !differences.template.is_empty() && !is_stuck }
     }
@@ -114,7 +112,7 @@ impl Comparison<'_> {
         if self.is_moving() {
             return self.wait_for_delivery(is_bundle_changing);
         }
-        if self.is_frozen() {
+        if self.situation.is_frozen() {
             return Some(Wait::Paused);
         }
         let is_delivered = self.is_delivered(is_bundle_changing).filter(|_| self.can_apply_its_bundle())?;

@@ -6,7 +6,7 @@ use super::simulation::{Input, World, pem};
 use crate::{
     agent::{
         bundle::LiveBundle,
-        plan::{ChangeKind, Plan, Wait},
+        plan::{ChangeKind, Hold, Plan, Wait},
         settings::Source,
     },
     api::{Kind, ObjectId, bundle::BundleDeployment},
@@ -237,4 +237,62 @@ fn invalid_input_names_its_object_and_field() {
         let problem = input.resolve(None).unwrap_err();
         assert!(problem.cause == cause && problem.message.contains(words), "{problem:?}");
     }
+}
+
+/// A world whose agent has been sent to a URL that it cannot reach.
+fn on_its_way_to_a_wrong_url() -> World {
+    let mut world = settled();
+    world.input.config["apiServerURL"] = "https://localhost:9".into();
+    world.apply(&world.plan().steps);
+    world
+}
+
+#[test]
+fn a_forced_redeploy_during_a_move_keeps_the_way_back() {
+    let mut world = on_its_way_to_a_wrong_url();
+    world.input.spec["redeployAgentGeneration"] = 1.into();
+    assert!(matches!(world.plan().wait, Some(Wait::Moving { .. })));
+    world.apply(&world.plan().steps);
+    world.seconds += 600;
+    assert_eq!(fields(&world.plan()), ["rollback"]);
+}
+
+#[test]
+fn an_agent_that_was_rolled_back_registers_again_on_its_old_url() {
+    let mut world = on_its_way_to_a_wrong_url();
+    world.seconds += 600;
+    world.settle();
+    world.input.spec["clientID"] = "new".into();
+    world.apply(&world.plan().steps);
+    for _ in 0..2 {
+        let plan = world.plan();
+        assert!(plan.kind() < ChangeKind::Restart && plan.wait == Some(Wait::RolledBack), "{plan:?}");
+        world.run_agents();
+    }
+}
+
+#[test]
+fn a_paused_cluster_gets_no_bundle_ahead_of_its_turn() {
+    let mut world = settled();
+    json::merge(&mut world.input.spec, &json!({"paused": true, "hostNetwork": true}));
+    world.holds = vec![Hold::Rollout];
+    assert_eq!((world.plan().wait, world.plan().steps.len()), (Some(Wait::Paused), 0));
+}
+
+#[test]
+fn a_label_edit_does_not_undo_an_opt_out_of_repairs() {
+    let mut world = settled();
+    (world.holds, world.status["agentDeployedGeneration"]) = (vec![Hold::RepairsOff], 0.into());
+    world.input.labels["new"] = "label".into();
+    assert_eq!(world.plan().wait, None);
+    world.live.remove(&ObjectId::of(&world.object(Kind::Deployment, "fleet-agent")));
+    assert_eq!(world.plan().wait, Some(Wait::Held(Hold::RepairsOff)));
+}
+
+#[test]
+fn undoing_an_edit_of_the_workload_waits_for_holds() {
+    let mut world = settled();
+    (world.holds, world.is_settled) = (vec![Hold::ByUser], true);
+    edit_live(&mut world, Kind::Deployment, |live| json::set(live, "/spec/template/spec/hostNetwork", true.into()));
+    assert_eq!(world.plan().wait, Some(Wait::Held(Hold::ByUser)));
 }

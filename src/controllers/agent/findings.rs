@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::{inputs::Inputs, memory::Verdict};
+use super::{
+    inputs::Inputs,
+    memory::{Look, Verdict},
+};
 use crate::{
     agent::{
         endpoint::{ca_digest, public_url},
@@ -13,6 +16,7 @@ use crate::{
     },
     api::fleet_agent::{Applied, Details, Phase},
     digest::Digest,
+    problem::Cause,
 };
 
 const BY_HAND: &str = "The management URL or CA has changed since this agent registered itself, and the operator \
@@ -47,6 +51,7 @@ impl Inputs<'_> {
             api_server_url: url,
             api_server_ca: ca,
             registration: registration.map(|digest| digest.to_string()),
+            checkin_seconds: self.checkin_period().as_secs().try_into().unwrap_or_default(),
             shared: self.shared.map(|digest| digest.to_string()),
             ..report::applied(settings, described, self.digest)
         });
@@ -66,8 +71,8 @@ impl Inputs<'_> {
     }
 
     /// For an agent that we cannot look at: it has applied its Bundle, and checked in since its turn began.
-    fn has_proved_itself(&self) -> bool {
-        let turn = self.report.as_ref().and_then(|report| report.turn.as_deref());
+    fn has_proved_itself(&self, is_delivered: bool) -> bool {
+        let turn = self.turn();
         let heard_at = self.cluster.check_in.map(|check_in| check_in.heard_at(jiff::Timestamp::now()));
         let has_checked_in = turn.is_none_or(|turn| match turn.phase {
             Phase::Admitted => false,
@@ -77,13 +82,16 @@ impl Inputs<'_> {
             }
         });
         has_checked_in
+            && (is_delivered || turn.is_none())
             && self.bundle_deployment().is_none_or(|deployment| deployment.is_ready && !deployment.is_applying)
     }
 
-    pub fn position(&self, verdict: &Verdict, holds: &[Hold]) -> Position {
+    pub fn position(&self, look: &Look, holds: &[Hold]) -> Position {
+        let (verdict, has_turn) = (&look.verdict, self.turn().is_some());
         let (sighting, is_imported) = (&verdict.sighting, self.settings.is_imported);
         let is_heard = self.cluster.check_in.is_some() && !self.is_silent();
-        let is_proven = is_heard && if is_imported { sighting.is_proven } else { self.has_proved_itself() };
+        let is_proven =
+            is_heard && if is_imported { sighting.is_proven } else { self.has_proved_itself(sighting.is_proven) };
         let stage = match &verdict.standing {
             Standing::Waiting(Wait::Held(Hold::Rollout | Hold::MoveTrial)) => Stage::Waiting {
                 is_paced: holds.contains(&Hold::Rollout),
@@ -91,6 +99,13 @@ impl Inputs<'_> {
                 is_offline: !is_heard,
             },
             Standing::Waiting(Wait::Held(Hold::FleetUpgrade { .. } | Hold::WorkInProgress { .. })) => Stage::Delayed,
+            Standing::Failed(problem)
+                if has_turn && matches!(problem.cause, Cause::Rejected | Cause::ManagementError) =>
+            {
+                Stage::Failing
+            }
+            // A change that has begun keeps its turn, and runs into the timeout.
+            Standing::Failed(_) | Standing::Waiting(Wait::Paused) if has_turn && verdict.is_underway => Stage::Changing,
             Standing::Waiting(Wait::Held(_) | Wait::Paused) => Stage::Aside,
             Standing::Waiting(Wait::RolledBack | Wait::Stranded) => Stage::Failing,
             Standing::Waiting(_) => Stage::Changing,
@@ -104,7 +119,8 @@ impl Inputs<'_> {
             target: self.digest,
             endpoint: endpoint_digest(&self.settings),
             has_arrived: is_imported && is_heard && verdict.standing == Standing::UpToDate && !sighting.is_registering,
-            grace: if is_imported { Duration::ZERO } else { self.settings.checkin_period() },
+            has_soaked: look.signs.has_soaked,
+            grace: if is_imported { Duration::ZERO } else { self.checkin_period() },
         }
     }
 }

@@ -122,11 +122,7 @@ pub async fn settings(context: &Context, key: &Key) -> Result<Vec<Described>, Fa
         context.read(&kind.id(&context.fleet_key())).await?;
     }
     for policy in [key.sibling(NAME), context.fleet_key().sibling(NAME)] {
-        if let Err(error) = context.read(&Kind::AgentPolicy.id(&policy)).await
-            && error.code() != Some(404)
-        {
-            return Err(error.into());
-        }
+        context.read(&Kind::AgentPolicy.id(&policy)).await?;
     }
     let pull_secrets = context.fleet()?.config.image_pull_secrets.clone();
     for secret in cluster

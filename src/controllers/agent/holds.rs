@@ -27,7 +27,7 @@ impl Inputs<'_> {
         let Self { context, cluster, report, .. } = self;
         let has_opted_out = cluster.has_repairs_off || cluster.labels.contains_key(keys::NON_MANAGED_AGENT);
         let is_held_by_user = cluster.is_held || self.policies.rule(|rules| rules.holds_restarts) == Some(true);
-        let has_turn = report.as_ref().is_some_and(|report| report.turn.is_some());
+        let has_turn = self.turn().is_some();
         let is_shared_change =
             self.shared.is_some() && !self.is_settled() && report.as_ref().and_then(|r| r.shared) != self.shared;
         let is_paced = is_shared_change && !has_turn && !context.agents.is_released(&cluster.key, self.digest);
@@ -76,6 +76,9 @@ impl Inputs<'_> {
         // The deadline counts from the first change that was held, also across a restart.
         let known = memory.work_deadline.or(self.report.as_ref().and_then(|report| report.work_deadline));
         let until = known.unwrap_or_else(|| after(Timestamp::now(), context.options.hold_deadline));
-        (is_busy || self.end_of_work().is_some()).then_some(Hold::WorkInProgress { until })
+        // A command has not watched the work, so it takes the operator's word.
+        let is_pausing =
+            self.end_of_work().is_some() || (context.options.is_observing && known.is_some() && memory.last.is_none());
+        (is_busy || is_pausing).then_some(Hold::WorkInProgress { until })
     }
 }

@@ -1,6 +1,6 @@
 //! Gathers what `resolve` needs, and the signs that tell whether the agent needs a look.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use crate::{
         agent_policy::{self, Policy, Rules},
         bundle::BundleDeployment,
         cluster::Cluster,
-        fleet_agent::ReportSummary,
+        fleet_agent::{Phase, ReportSummary, Turn},
     },
     controllers::{
         Context,
@@ -174,7 +174,6 @@ impl<'a> Inputs<'a> {
         if settings.url.source != Source::Deployed {
             memory.held_endpoint = None;
         }
-        memory.checkin_period = Some(settings.checkin_period());
         let mut pull_secrets = Vec::new();
         for name in settings.copied_pull_secrets() {
             pull_secrets.push(pull_secret(context, &context.fleet_key().sibling(name)).await?);
@@ -198,6 +197,7 @@ impl<'a> Inputs<'a> {
             fresh_secret,
         };
         inputs.describe();
+        memory.checkin_period = Some(inputs.checkin_period());
         Ok(inputs)
     }
 
@@ -252,10 +252,33 @@ impl<'a> Inputs<'a> {
         self.context.caches.bundle_deployments.get(&Key::new(&namespace, self.cluster.bundle().name()))
     }
 
+    /// An agent keeps a longer interval until it has the shorter one, and has checked in since.
+    pub fn checkin_period(&self) -> Duration {
+        let wanted = self.settings.checkin_period();
+        let heard_at = self.cluster.check_in.map(|check_in| check_in.heard_at(Timestamp::now()));
+        let may_lag = |report: &&Arc<ReportSummary>| !self.is_settled() || heard_at <= report.changed_at;
+        self.report.iter().filter(may_lag).fold(wanted, |wanted, report| wanted.max(report.checkin_period))
+    }
+
+    pub fn turn(&self) -> Option<&Turn> {
+        self.report.as_ref()?.turn.as_deref()
+    }
+
+    /// When the Cluster's soak ends, if it is soaking.
+    pub fn end_of_soak(&self) -> Option<Timestamp> {
+        let since = self.turn().filter(|turn| turn.phase == Phase::Soaking)?.since.0;
+        let soak = self.policies.rule(|rules| Some(rules.pace.as_ref()?.soak)).unwrap_or_default();
+        Some(since.checked_add(soak).unwrap_or(Timestamp::MAX))
+    }
+
+    pub fn has_soaked(&self) -> bool {
+        self.end_of_soak().is_some_and(|end| end <= Timestamp::now())
+    }
+
     /// When the agent will count as silent. `None` if it has never checked in.
     pub fn silent_at(&self) -> Option<Timestamp> {
         let heard_at = self.cluster.check_in?.heard_at(Timestamp::now());
-        Some(health::silent_at(heard_at, self.settings.checkin_period()))
+        Some(health::silent_at(heard_at, self.checkin_period()))
     }
 
     pub fn is_silent(&self) -> bool {
@@ -299,7 +322,8 @@ impl<'a> Inputs<'a> {
             check_in: cluster.check_in.map(|check_in| check_in.last_seen),
             has_credential_in_use: requests.iter().any(|request| caches.used_since(request, &namespace).is_some()),
             is_silent: self.is_silent(),
-            has_turn: self.report.as_ref().is_some_and(|report| report.turn.is_some()),
+            has_turn: self.turn().is_some(),
+            has_soaked: self.has_soaked(),
         }
     }
 }

@@ -125,7 +125,7 @@ pub async fn plan_without_agent(
             tracing::warn!("the local Cluster's kubeconfig leads to another cluster, so the agent there stays");
             return Ok(Vec::new());
         }
-        link.removal(cluster, namespace).await
+        link.removal(context, cluster, namespace).await
     };
     let writes = slot.lend(PATIENCE, look).await.map_err(|error| link.explainer.explain(&error))?;
     Ok((Plan::to_remove(bundle, writes), Some(link)))

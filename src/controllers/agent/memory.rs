@@ -185,6 +185,7 @@ pub struct Signs {
     pub is_silent: bool,
     /// Others wait for this agent to prove itself.
     pub has_turn: bool,
+    pub has_soaked: bool,
 }
 
 /// What a look has shown.
@@ -252,7 +253,7 @@ impl Look {
             Standing::Waiting(Wait::Moving { until: end }) => growing(FIRST_CHECK, LAST_RETRY).min(Some(until(end))),
             Standing::Waiting(Wait::Kubernetes) => growing(Duration::from_millis(250), Duration::from_secs(30)),
             Standing::Waiting(Wait::Held(hold)) => hold.until().as_ref().map(until),
-            Standing::UpToDate if signs.has_turn && !verdict.sighting.is_proven && interval.is_some() => {
+            Standing::UpToDate if signs.has_turn && interval.is_some() => {
                 growing(Duration::from_millis(500), Duration::from_secs(30))
             }
             _ if is_starting || is_registering => growing(FIRST_CHECK, LAST_RETRY),
@@ -294,7 +295,8 @@ impl Look {
             verdict.has_leftovers || verdict.sighting.is_registering || (new.has_turn && !verdict.sighting.is_proven);
         let is_outdated = (old.wanted, old.circumstances, old.bundle) != (new.wanted, new.circumstances, new.bundle)
             || self.next.is_some_and(|next| next <= Instant::now())
-            || (old.delivery != new.delivery && matches!(verdict.standing, Standing::Waiting(_)))
+            || (old.delivery != new.delivery && (new.has_turn || matches!(verdict.standing, Standing::Waiting(_))))
+            || (new.has_soaked && !old.has_soaked)
             || (old.import_token != new.import_token && (!is_settled || verdict.sighting.is_registering))
             || (has_checked_in && (is_waiting_for_the_agent || verdict.sighting.pod_trouble.is_some()))
             || (old.has_credential_in_use && !new.has_credential_in_use)

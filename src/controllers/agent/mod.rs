@@ -145,10 +145,11 @@ impl Pass<'_> {
         let cluster = lifecycle::ensure_client_id(self.context, cluster).await?;
         lifecycle::check_client_id(self.context, &cluster, &mut self.memory)?;
         let mut inputs = Inputs::gather(self.context, &cluster, &mut self.memory).await?;
+        let began = Timestamp::now();
         let look = self.look_if_due(&mut inputs).await.map_err(Failure::Transient)?;
         self.count_edits_without_effect(&inputs, &look.verdict);
 
-        self.memory.position = Some((inputs.position(&look.verdict, &inputs.holds(&self.memory)), self.epoch));
+        self.memory.position = Some((inputs.position(&look, &inputs.holds(&self.memory)), self.epoch));
         self.memory.work_deadline = match look.verdict.standing.hold() {
             Some(Hold::WorkInProgress { until }) => Some(until),
             _ => None,
@@ -173,8 +174,11 @@ impl Pass<'_> {
         };
         self.publish(&cluster, progress, &findings, facts).await.map_err(Failure::Transient)?;
 
-        let times = [inputs.silent_at(), inputs.end_of_work()].into_iter().flatten();
-        let delays = times.filter_map(|time| time.duration_since(Timestamp::now()).try_into().ok());
+        // A time that has passed since the look must still wake us.
+        let times = [inputs.silent_at(), inputs.end_of_work(), inputs.end_of_soak()].into_iter().flatten();
+        let delays = times
+            .filter(|time| *time > began)
+            .map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
         Ok(delays.chain(look.next.map(|next| next.saturating_duration_since(Instant::now()))).min())
     }
 

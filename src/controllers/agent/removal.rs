@@ -81,8 +81,10 @@ async fn remove(context: &Context, cluster: &Cluster, slot: &mut Slot) -> Result
     let applied = inputs.report.as_ref().map(|report| &*report.applied_namespace);
     let former = applied.filter(|former| !former.is_empty() && *former != *inputs.settings.namespace);
     for namespace in [inputs.settings.namespace.as_str()].into_iter().chain(former) {
-        let writes =
-            slot.lend(PATIENCE, link.removal(cluster, namespace)).await.map_err(|e| link.explainer.explain(&e))?;
+        let writes = slot
+            .lend(PATIENCE, link.removal(context, cluster, namespace))
+            .await
+            .map_err(|e| link.explainer.explain(&e))?;
         for step in &Plan::to_remove(None, writes).steps {
             apply::send(context, step, Some(&link), slot).await?;
         }

@@ -66,10 +66,17 @@ impl Link {
     }
 
     /// The writes that remove the Cluster's agent from a namespace. Another Cluster's stays.
-    pub async fn removal(&self, cluster: &Cluster, namespace: &str) -> Result<Vec<Write>, RequestError> {
+    pub async fn removal(
+        &self,
+        context: &Context,
+        cluster: &Cluster,
+        namespace: &str,
+    ) -> Result<Vec<Write>, RequestError> {
         let mut observer = Observer::new(&self.client);
         observer.read_agent(namespace, true).await?;
-        let is_its_own = observer.live.agent(namespace).belongs_to(&cluster.key, &cluster.client_id);
+        let agent = observer.live.agent(namespace);
+        let is_its_own =
+            agent.belongs_to(&cluster.key, &cluster.client_id) && other_holder(context, cluster, agent).is_none();
         Ok(if is_its_own { removal(&observer.live, namespace) } else { Vec::new() })
     }
 
@@ -195,7 +202,12 @@ impl Survey {
 
 /// The other Cluster whose agent this is, unless that Cluster is known to lead elsewhere by now.
 fn rival(inputs: &Inputs, agent: LiveAgent, site: Option<Digest>) -> Option<Key> {
-    let Inputs { context, cluster, .. } = inputs;
+    let holder = other_holder(inputs.context, inputs.cluster, agent)?;
+    inputs.context.agents.site_of(&holder).is_none_or(|theirs| Some(theirs) == site).then_some(holder)
+}
+
+/// The Cluster that the agent's credential or clientID names, if that is another one.
+fn other_holder(context: &Context, cluster: &Cluster, agent: LiveAgent) -> Option<Key> {
     let by_client_id = || {
         let workspace = agent.bootstrap().map(|bootstrap| bootstrap.secret.secret_text("clusterNamespace"));
         let client =
@@ -203,8 +215,7 @@ fn rival(inputs: &Inputs, agent: LiveAgent, site: Option<Digest>) -> Option<Key>
         context.caches.clusters_of_client(&client).into_iter().next()
     };
     let by_credential = agent.credential().and_then(|credential| context.caches.clusters.get(&credential.cluster?));
-    let holder = by_credential.or_else(by_client_id).filter(|holder| holder.key != cluster.key)?;
-    context.agents.site_of(&holder.key).is_none_or(|theirs| Some(theirs) == site).then(|| holder.key.clone())
+    by_credential.or_else(by_client_id).map(|holder| holder.key.clone()).filter(|holder| *holder != cluster.key)
 }
 
 /// Whether the account behind a credential is gone. The caches may lag, so that is confirmed first.

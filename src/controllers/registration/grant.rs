@@ -101,9 +101,7 @@ impl Grant<'_> {
         if self.readers.is_empty() || context.caches.used_since(request, self.namespace).is_some() {
             return Ok(true);
         }
-        for permission in objects::collection_access(request, system_namespace, self.readers) {
-            members::ensure(context, &permission).await?;
-        }
+        // The requester chooses the name, so the Secret must prove to be ours before anyone may read it.
         if existing.is_none() {
             let Some(secret) = members::read_token(context, &request.account(self.namespace)).await? else {
                 return Ok(false);
@@ -112,6 +110,9 @@ impl Grant<'_> {
                 .await?;
             context.telemetry.metrics.count_registration("granted");
             tracing::info!(cluster = %self.cluster.key, request = request.key.name(), "issued a credential");
+        }
+        for permission in objects::collection_access(request, system_namespace, self.readers) {
+            members::ensure(context, &permission).await?;
         }
         Ok(true)
     }

@@ -121,11 +121,12 @@ impl Requests<'_> {
                 .is_none_or(|cluster| self.has_moved_on(&cluster, request)));
         }
         let secret = request.account_secret(&self.namespace);
-        if !request.is_granted || (self.has_account(request) && context.caches.secrets.get(&secret).is_some()) {
+        let has_token = || context.caches.token_secrets(request, &self.namespace).next().is_some();
+        if !request.is_granted || (self.has_account(request) && has_token()) {
             return Ok(false);
         }
         let account = context.read(&Kind::ServiceAccount.id(&request.account(&self.namespace))).await?;
-        Ok(account.is_none() || context.read(&Kind::Secret.id(&secret)).await?.is_none())
+        Ok(account.is_none() || (!has_token() && context.read(&Kind::Secret.id(&secret)).await?.is_none()))
     }
 
     fn has_moved_on(&self, cluster: &Cluster, request: &Registration) -> bool {

@@ -62,6 +62,11 @@ spec:
                   apiServerURL:
                     default: ''
                     type: string
+                  checkinSeconds:
+                    default: 0
+                    description: The longest interval at which the agent may still be checking in.
+                    format: int64
+                    type: integer
                   digest:
                     default: ''
                     description: Covers every setting. It can spare a look at the cluster, but never causes a write.
