@@ -10,6 +10,9 @@ mod downstream;
 mod enrolment;
 mod fleet;
 mod json;
+mod limits;
+#[cfg(any(test, fuzzing))]
+pub mod parser_checks;
 mod problem;
 mod runtime;
 mod telemetry;

@@ -1,7 +1,12 @@
 //! The only module that names the YAML library, so that it can be swapped.
 
-use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+
+use libyaml_safer::{EventData, Parser};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
+
+use crate::limits::{self, Excess, Size};
 
 /// Why a text is not YAML. It never quotes the text, which may hold secrets.
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +27,65 @@ impl From<serde_yaml::Error> for SyntaxError {
     }
 }
 
+impl From<Excess> for SyntaxError {
+    fn from(excess: Excess) -> Self {
+        Self(format!("it {excess}"))
+    }
+}
+
+/// serde_yaml takes quadratic time over deep nesting, and copies a text for each alias of it. So a
+/// streaming parser measures first.
+fn measure(text: &str, limit: Size) -> Result<(), SyntaxError> {
+    let mut parser = Parser::new();
+    parser.set_input(text.as_bytes());
+    let (mut total, mut anchors) = (Size::default(), HashMap::new());
+    // The lists and maps that are open, each with its anchor and the total at its start.
+    let mut open: Vec<(Option<String>, Size)> = Vec::new();
+    loop {
+        let event = parser.parse().map_err(|error| {
+            let (line, column) = error.problem_mark().map_or((1, 1), |at| (at.line + 1, at.column + 1));
+            SyntaxError(format!("{} at line {line} column {column}", error.problem()))
+        })?;
+        let size = match event.data {
+            EventData::StreamEnd => return Ok(()),
+            EventData::Alias { anchor } => anchors.get(&anchor).copied().unwrap_or_default(),
+            EventData::Scalar { anchor, value, .. } => {
+                let size = Size { bytes: value.len(), values: 1 };
+                anchors.extend(anchor.map(|anchor| (anchor, size)));
+                size
+            }
+            EventData::SequenceStart { anchor, .. } | EventData::MappingStart { anchor, .. } => {
+                // An alias of it from inside would never end.
+                anchors.extend(anchor.clone().map(|anchor| (anchor, limit)));
+                open.push((anchor, total));
+                Size { bytes: 0, values: 1 }
+            }
+            EventData::SequenceEnd | EventData::MappingEnd => {
+                if let Some((Some(anchor), start)) = open.pop() {
+                    let size = Size { bytes: total.bytes - start.bytes, values: total.values - start.values };
+                    // An inner anchor of the same name is the later one.
+                    anchors.entry(anchor).and_modify(|known| *known = if *known == limit { size } else { *known });
+                }
+                continue;
+            }
+            _ => continue,
+        };
+        total.grow(size, limit)?;
+        if open.len() > limits::DEPTH {
+            return Err(Excess::Depth.into());
+        }
+    }
+}
+
+/// `None` if the text is not a series of JSON values.
+fn parse_json(text: &str, limit: Size) -> Result<Option<Vec<Value>>, Excess> {
+    Size { bytes: text.len(), values: 0 }.check(limit)?;
+    let skimmed: Result<Vec<IgnoredAny>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
+    let Ok(documents) = skimmed else { return Ok(None) };
+    Size::of_json(text.as_bytes()).grow(Size { bytes: 0, values: documents.len() }, limit)?;
+    Ok(serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>().ok())
+}
+
 /// Parses the first document of a YAML or JSON text. An empty text is `null`.
 pub fn parse(text: &str) -> Result<Value, SyntaxError> {
     Ok(parse_all(text)?.into_iter().next().unwrap_or_default())
@@ -31,10 +95,12 @@ pub fn parse(text: &str) -> Result<Value, SyntaxError> {
 pub fn parse_all(text: &str) -> Result<Vec<Value>, SyntaxError> {
     let text = text.trim_start_matches('\u{feff}');
     // JSON goes first because YAML refuses some of it, such as surrogate pairs.
-    let json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
-    let mut documents = match json {
-        Ok(documents) => documents,
-        Err(_) => serde_yaml::Deserializer::from_str(text).map(Value::deserialize).collect::<Result<_, _>>()?,
+    let mut documents = match parse_json(text, limits::EMBEDDED_TEXT)? {
+        Some(documents) => documents,
+        None => {
+            measure(text, limits::EMBEDDED_TEXT)?;
+            serde_yaml::Deserializer::from_str(text).map(Value::deserialize).collect::<Result<_, _>>()?
+        }
     };
     documents.retain(|document| !document.is_null());
     Ok(documents)
@@ -48,16 +114,18 @@ pub fn parse_unambiguous(text: &str) -> Result<Vec<Value>, SyntaxError> {
         Ok(Value::deserialize(value)?)
     };
     let text = text.trim_start_matches('\u{feff}');
-    match serde_yaml::Deserializer::from_str(text).map(strictly).collect::<Result<Vec<_>, SyntaxError>>() {
-        Ok(documents) => Ok(documents.into_iter().filter(|document| !document.is_null()).collect()),
-        Err(error) if error.0.contains("repeated") || !text.trim_start().starts_with(['{', '[']) => Err(error),
+    let as_yaml =
+        measure(text, limits::FILE).and_then(|()| serde_yaml::Deserializer::from_str(text).map(strictly).collect());
+    let mut documents: Vec<Value> = match as_yaml {
         // It may be JSON that YAML refuses, such as several objects in a row.
-        Err(_) => parse_all(text),
-    }
+        Err(error) if !error.0.contains("repeated") => parse_json(text, limits::FILE)?.ok_or(error)?,
+        result => result?,
+    };
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
 }
 
 /// Writes a value as block YAML, with struct fields in their declared order.
-
 pub fn to_string(value: &impl Serialize) -> String {
     serde_yaml::to_string(value).unwrap_or_default()
 }
@@ -72,6 +140,26 @@ mod tests {
             let message = parse(text).unwrap_err().to_string();
             assert!(message.contains("line") && !message.contains("hunter2"), "{message}");
         }
+    }
+
+    #[test]
+    fn text_past_a_limit_is_refused_before_it_is_built() {
+        let laughs: String =
+            (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9))).collect();
+        for (text, fault) in [
+            (format!("a0: &a0 x\n{laughs}"), "values"),
+            (format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(1000)), "larger than"),
+            ("a: &a [*a, *a]".to_owned(), "it "),
+            ("[".repeat(1 << 20), "nested"),
+            ("[\"]\",".repeat(200_000), "nested"),
+            ("- ".repeat(500_000), "nested"),
+        ] {
+            for result in [parse_all(&text), parse_unambiguous(&text)] {
+                assert!(result.unwrap_err().to_string().contains(fault), "{fault}");
+            }
+        }
+        assert!(parse(&format!("[{}0]", "0,".repeat(60_000))).unwrap_err().to_string().contains("50000 values"));
+        assert_eq!(parse("a: &a [1]\nb: *a").unwrap()["b"][0], 1);
     }
 
     #[test]

@@ -9,6 +9,7 @@ use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION};
 use crate::{
     fleet::{keys, names, objectset::Owner},
     json::JsonExt,
+    limits,
 };
 
 /// Orders requests from the same second: the resourceVersion at which we first saw each.
@@ -31,6 +32,8 @@ pub struct Registration {
     pub cluster: Option<Key>,
     pub owner_uid: Option<Box<str>>,
     pub is_granted: bool,
+    /// Its spec was not read.
+    pub is_oversized: bool,
     pub trouble: Option<Box<str>>,
 }
 
@@ -40,7 +43,10 @@ impl Registration {
         if raw.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty()) {
             return None;
         }
-        let (key, spec, status) = (raw.key(), RawObject::json(&raw.spec), RawObject::json(&raw.status));
+        let (key, status) = (raw.key(), RawObject::json(&raw.status));
+        let is_oversized = status["granted"] != true
+            && raw.spec.as_ref().is_some_and(|spec| spec.get().len() > limits::REGISTRATION_BYTES);
+        let spec = if is_oversized { Value::Null } else { RawObject::json(&raw.spec) };
         let cluster = Some(status.text("/clusterName")).filter(|name| !name.is_empty()).map(|name| key.sibling(name));
         let labels = spec["clusterLabels"].as_object().filter(|_| cluster.is_none()).into_iter().flatten();
         let remembered = previous.filter(|old| &*old.uid == raw.uid()).map(|old| old.sequence);
@@ -60,6 +66,7 @@ impl Registration {
             cluster,
             owner_uid: raw.owner(Kind::Cluster).map(|owner| owner.uid.as_str().into()),
             is_granted: status["granted"] == Value::Bool(true),
+            is_oversized,
             trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
             key,
         })

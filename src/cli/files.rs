@@ -18,12 +18,12 @@ use crate::{
     },
     fleet::names,
     json::{self, JsonExt},
+    limits,
     problem::printable,
     yaml,
 };
 
-/// Room for `kubectl get -o yaml` of several thousand Clusters.
-const MAX_BYTES: u64 = 64 << 20;
+const MAX_BYTES: u64 = limits::FILE.bytes as u64;
 const KINDS: [Kind; 5] = [Kind::Cluster, Kind::AgentPolicy, Kind::ConfigMap, Kind::Secret, Kind::Deployment];
 
 /// Where objects that name no namespace belong.

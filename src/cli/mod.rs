@@ -2,7 +2,7 @@
 
 mod connection;
 mod explain;
-mod files;
+pub mod files;
 mod fleet_view;
 mod output;
 mod plan;

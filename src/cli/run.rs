@@ -17,6 +17,7 @@ use crate::{
         tuning::{Announcement, Tuning},
         version::Version,
     },
+    limits,
     runtime::{
         client::WriteGate,
         leadership::{Leadership, Timings},
@@ -46,6 +47,9 @@ pub struct Arguments {
     /// How long an agent has to come back on a new management URL, CA or TLS mode
     #[arg(long, env = "OPERATOR_MOVE_DEADLINE", default_value = "5m", value_parser = positive_duration, value_name = "DURATION")]
     move_deadline: Duration,
+    /// The most Clusters that one token can register
+    #[arg(long, env = "OPERATOR_CLUSTERS_PER_TOKEN", default_value_t = limits::DEFAULT_CLUSTERS_PER_TOKEN, value_name = "N")]
+    clusters_per_token: usize,
     /// Seize Fleet's Lease, which puts its own agent management on standby
     #[arg(long, env = "OPERATOR_TAKEOVER", value_parser = BoolishValueParser::new())]
     takeover: bool,
@@ -149,6 +153,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         repairs_per_minute: arguments.repair_rate,
         hold_deadline: arguments.hold_deadline,
         move_deadline: arguments.move_deadline,
+        clusters_per_token: arguments.clusters_per_token,
         allowed_commands: arguments.agents.allow_exec,
         is_observing: arguments.observe,
         own_endpoint: connection.endpoint(),

@@ -52,6 +52,11 @@ pub mod by {
         Key::new("pending:", workspace)
     }
 
+    /// The Clusters that a token has registered.
+    pub fn token(token: &Key) -> Key {
+        Key::new(&format!("token:{}", token.namespace()), token.name())
+    }
+
     pub fn owner(owner: &ObjectId) -> Key {
         Key::new(&format!("{}:{}", owner.kind, owner.key.namespace()), owner.key.name())
     }
@@ -87,7 +92,8 @@ impl Caches {
                 |cluster| {
                     let client =
                         (!cluster.client_id.is_empty()).then(|| by::client(&cluster.key.sibling(&cluster.client_id)));
-                    client.into_iter().chain(cluster.kubeconfig_secret.clone()).collect()
+                    let token = cluster.registered_token.as_ref().map(|name| by::token(&cluster.key.sibling(name)));
+                    client.into_iter().chain(token).chain(cluster.kubeconfig_secret.clone()).collect()
                 },
             ),
             reports: Cache::new(Kind::FleetAgent, all(), |raw, _| Some(ReportSummary::from_raw(raw))),

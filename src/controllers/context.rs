@@ -40,6 +40,7 @@ pub struct Options {
     /// How long work in progress can hold a restart.
     pub hold_deadline: Duration,
     pub move_deadline: Duration,
+    pub clusters_per_token: usize,
     /// The credential plugins that kubeconfigs may run.
     pub allowed_commands: Vec<String>,
     /// Look and report, but write nothing.

@@ -9,13 +9,11 @@ use serde_json::{Value, json};
 use super::exec::Plugin;
 use crate::{
     json::{self, JsonExt},
+    limits::KUBECONFIG_BYTES,
     problem::printable,
     runtime::{client::Client, error::root_cause},
     yaml,
 };
-
-/// A real one has a few kB.
-const MAX_BYTES: usize = 256 << 10;
 
 const CLUSTER_FIELDS: [&str; 5] =
     ["server", "certificate-authority-data", "insecure-skip-tls-verify", "proxy-url", "tls-server-name"];
@@ -42,8 +40,8 @@ pub struct Kubeconfig {
 
 impl Kubeconfig {
     pub fn parse(text: &str, allowed_commands: &[String]) -> Result<Self, Refusal> {
-        if text.len() > MAX_BYTES {
-            return Err(malformed(format!("the kubeconfig is larger than {} KiB", MAX_BYTES >> 10)));
+        if text.len() > KUBECONFIG_BYTES {
+            return Err(malformed(format!("the kubeconfig is larger than {} KiB", KUBECONFIG_BYTES >> 10)));
         }
         let document = yaml::parse(text).map_err(|error| malformed(format!("the kubeconfig is not YAML: {error}")))?;
         let context = match (document.text("/current-context"), document.items("/contexts")) {
@@ -79,6 +77,13 @@ impl Kubeconfig {
         self.cluster.text("/server")
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub fn fields(&self) -> impl Iterator<Item = &str> {
+        let kept =
+            [&self.cluster, &self.user].into_iter().filter_map(Value::as_object).flat_map(|section| section.keys());
+        kept.map(String::as_str).chain(self.plugin.as_ref().map(|_| "exec"))
+    }
+
     pub fn secrets(&self) -> impl Iterator<Item = &str> {
         SECRET_FIELDS.iter().map(|field| self.user.text(field))
     }
@@ -111,7 +116,7 @@ impl Kubeconfig {
         if config.proxy_url.as_ref().is_some_and(|url| !matches!(url.scheme_str(), Some("http" | "https" | "socks5"))) {
             return Err(malformed("the kubeconfig's proxy-url must start with http://, https:// or socks5://"));
         }
-        Client::new(config).map_err(|error| unusable(root_cause(&error)))
+        Client::new(config).map(Client::untrusted).map_err(|error| unusable(root_cause(&error)))
     }
 }
 
@@ -198,6 +203,6 @@ mod tests {
         assert!(fault("just words").contains("no current-context"));
         assert!(fault("current-context: gone").contains("no context \"gone\""));
         assert!(fault("a: [").contains("not YAML"));
-        assert!(fault(&" ".repeat(MAX_BYTES + 1)).contains("larger than"));
+        assert!(fault(&" ".repeat(KUBECONFIG_BYTES + 1)).contains("larger than"));
     }
 }

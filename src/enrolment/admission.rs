@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::{
     api::{Key, Kind, cluster::Cluster, registration::Registration, token::Token},
     fleet::keys,
+    limits,
     problem::{Cause, Problem},
 };
 
@@ -38,6 +39,10 @@ pub fn admit(application: &Application) -> Result<Admission, Problem> {
     let refuse = |cause, fault: &str, remedy: &str| {
         Err(Problem::new(cause, Kind::ClusterRegistration.id(&request.key), fault, remedy))
     };
+    if request.is_oversized {
+        let fault = format!("its spec is larger than {} KiB", limits::REGISTRATION_BYTES >> 10);
+        return refuse(Cause::InvalidRegistration, &fault, "Give the agent fewer labels.");
+    }
     if request.client_id.is_empty() || request.credential_secret.is_empty() {
         return refuse(Cause::InvalidRegistration, "spec.clientID or spec.clientRandom is empty", "Set both.");
     }

@@ -109,12 +109,5 @@ mod tests {
             let duration = GoDuration { nanos };
             prop_assert_eq!(duration.to_string().parse(), Ok(duration));
         }
-
-        #[test]
-        fn whatever_parses_keeps_its_value_when_normalised(text in "[-+]?([0-9.]{0,22}(ns|us|ms|s|m|h|d|é)?){0,3}") {
-            if let Ok(duration) = text.parse::<GoDuration>() {
-                prop_assert_eq!(duration.to_string().parse(), Ok(duration));
-            }
-        }
     }
 }

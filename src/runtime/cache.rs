@@ -123,6 +123,11 @@ impl<T> Cache<T> {
         keys.filter_map(|key| Some((key.clone(), store.entries.get(key)?.value.clone()))).collect()
     }
 
+    pub fn count(&self, index_key: &Key) -> usize {
+        let store = self.store.read();
+        store.index.range((index_key.clone(), Key::lowest())..).take_while(|(other, _)| other == index_key).count()
+    }
+
     pub fn in_namespace(&self, namespace: &str) -> Vec<Arc<T>> {
         let store = self.store.read();
         let entries = store.entries.range(Key::new(namespace, "")..);
@@ -259,7 +264,6 @@ pub trait AnyCache: Send + Sync {
     fn note(&self, object: &RawObject);
 
     /// Takes in an object whatever its revision, such as one that a user proposes.
-
     fn assume(&self, object: &RawObject);
 }
 

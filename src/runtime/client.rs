@@ -6,21 +6,24 @@ use std::{
 };
 
 use http::{Method, Request, header};
-use http_body_util::{BodyExt as _, LengthLimitError, Limited};
+use http_body_util::BodyExt as _;
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use prometheus_client::metrics::histogram::Histogram;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use super::error::{Fault, RequestError, root_cause};
 use crate::{
     api::{Kind, OPERATOR, ObjectId, Write},
     json::{self, JsonExt},
+    limits::{self, Size},
 };
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-/// etcd stores at most 1.5 MiB per object, and our lists are short.
-const MAX_REPLY_BYTES: usize = 8 << 20;
+/// Downstream replies beyond this size take turns, so that many endless ones cannot fill our memory.
+const LARGE_REPLY_BYTES: usize = 128 << 10;
+static LARGE_REPLIES: Semaphore = Semaphore::const_new(2);
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 /// Lets writes through while our Leases are known to be good. It closes by itself, so a leader that
@@ -55,6 +58,8 @@ pub struct Client {
     inner: kube::Client,
     gate: Option<WriteGate>,
     latency: Option<Histogram>,
+    /// For a server that is not trusted: how much it has sent so far.
+    received: Option<Arc<Mutex<Size>>>,
 }
 
 impl Client {
@@ -66,7 +71,7 @@ impl Client {
         config.read_timeout = Some(Duration::from_secs(310));
         let agent = concat!("fleet-agent-operator/", env!("CARGO_PKG_VERSION"));
         config.headers.push((header::USER_AGENT, header::HeaderValue::from_static(agent)));
-        Ok(Self { inner: config.try_into()?, gate: None, latency: None })
+        Ok(Self { inner: config.try_into()?, gate: None, latency: None, received: None })
     }
 
     pub fn gated(self, gate: WriteGate) -> Self {
@@ -75,6 +80,11 @@ impl Client {
 
     pub fn timed(self, latency: Histogram) -> Self {
         Self { latency: Some(latency), ..self }
+    }
+
+    /// Limits all its replies together.
+    pub fn untrusted(self) -> Self {
+        Self { received: Some(Arc::default()), ..self }
     }
 
     pub fn for_watches(&self) -> kube::Client {
@@ -184,14 +194,7 @@ impl Client {
     async fn exchange(&self, request: Request<kube::client::Body>) -> Result<Value, Fault> {
         let response = self.inner.send(request).await.map_err(|error| Fault::Transport(root_cause(&error)))?;
         let status = response.status();
-        let body =
-            Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await.map_err(|error| match error
-                .is::<LengthLimitError>(
-            ) {
-                true => Fault::TooLarge(MAX_REPLY_BYTES),
-                false => Fault::Transport(root_cause(&*error)),
-            })?;
-        let mut reply: Value = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
+        let mut reply = self.read_body(response.into_body()).await?;
         if status.is_success() && reply.is_object() {
             json::set(&mut reply, "/metadata/managedFields", Value::Null);
             Ok(reply)
@@ -200,6 +203,25 @@ impl Client {
         } else {
             Err(Fault::Foreign(status.as_u16()))
         }
+    }
+
+    /// `null` if it is not JSON.
+    async fn read_body(&self, mut body: kube::client::Body) -> Result<Value, Fault> {
+        let limit = if self.received.is_some() { limits::DOWNSTREAM_REPLIES } else { limits::MANAGEMENT_REPLY };
+        let (mut text, mut turn) = (Vec::new(), None);
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|error| Fault::Transport(root_cause(&error)))?;
+            text.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            Size { bytes: text.len(), values: 0 }.check(limit)?;
+            if text.len() > LARGE_REPLY_BYTES && self.received.is_some() && turn.is_none() {
+                turn = LARGE_REPLIES.acquire().await.ok();
+            }
+        }
+        match &self.received {
+            Some(received) => received.lock().grow(Size::of_json(&text), limit)?,
+            None => Size::of_json(&text).check(limit)?,
+        }
+        Ok(serde_json::from_slice(&text).unwrap_or_default())
     }
 }
 

@@ -18,8 +18,8 @@ pub enum Fault {
     /// Something answered, but not as Kubernetes does.
     #[error("the reply (HTTP {0}) is not from a Kubernetes API server")]
     Foreign(u16),
-    #[error("the reply is larger than {} MiB", .0 >> 20)]
-    TooLarge(usize),
+    #[error("the reply {0}")]
+    TooLarge(#[from] crate::limits::Excess),
     #[error("no reply within {0:?}")]
     Timeout(Duration),
     #[error("{0}")]

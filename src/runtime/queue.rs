@@ -163,7 +163,6 @@ pub struct Slot {
 
 impl Slot {
     /// For work outside a queue.
-
     pub fn unlimited() -> Self {
         Self { permit: None, slots: Arc::new(Semaphore::new(1)) }
     }

@@ -4,17 +4,10 @@ use crate::support::*;
 
 const OLD_IMAGE: &str = "rancher/fleet-agent:v0.10.2";
 
-/// Stops the operator and removes every trace of it, which leaves the agents as Fleet leaves them.
-fn disown(bed: &Bed, operator: Operator, clusters: &[&str]) {
+fn hand_to_fleet(bed: &Bed, operator: Operator, clusters: &[&str]) {
     operator.settle();
     drop(operator);
-    for name in clusters {
-        bed.management.delete("fleetagents", &format!("{WORKSPACE}/{name}"));
-        let config = json!({"clientID": bed.cluster(name)["spec"]["clientID"], "agentTLSMode": "strict", "agentCheckinInterval": "0s", "bootstrap": {}});
-        let annotations = json!({"fleet-agent-operator.io/state": null, "objectset.rio.cattle.io/applied": "H4sI"});
-        let patch = json!({"metadata": {"annotations": annotations}, "data": {"config": config.to_string()}});
-        bed.downstream.patch("configmaps", &format!("{name}/fleet-agent"), patch);
-    }
+    clusters.iter().for_each(|name| disown(bed, name));
 }
 
 /// Replaces the agent's Deployment with the StatefulSet of Fleet v0.10, with a first image of choice.
@@ -35,7 +28,7 @@ fn make_stateful(bed: &Bed, name: &str, image: &str) {
 fn an_agent_that_is_right_is_adopted_without_a_write() {
     let bed = bed();
     let (operator, _agents) = running(&bed, &["edge"], &[]);
-    disown(&bed, operator, &["edge"]);
+    hand_to_fleet(&bed, operator, &["edge"]);
     let helm = json!({"labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": {"meta.helm.sh/release-name": "fleet-agent-edge"}});
     bed.downstream.patch("deployments", "edge/fleet-agent", json!({"metadata": helm}));
     let objects = documents(bed.bundle("edge").text("/spec/resources/0/content"));
@@ -62,7 +55,7 @@ fn agents_that_are_already_broken_each_get_the_missing_piece_and_one_new_pod() {
     operator.settle();
     drop(operator);
     make_stateful(&bed, "stuck", "broken");
-    disown(&bed, bed.operator(&["--observe"]), &names);
+    hand_to_fleet(&bed, bed.operator(&["--observe"]), &names);
     bed.downstream.delete("secrets", "crashing/fleet-agent");
     bed.downstream.patch(
         "deployments",

@@ -91,3 +91,12 @@ pub fn succeeds(command: &mut std::process::Command) -> String {
 pub fn names(prefix: &str, count: usize) -> Vec<String> {
     (0..count).map(|number| format!("{prefix}{number}")).collect()
 }
+
+/// Removes every trace of the operator, which leaves an agent as Fleet leaves it.
+pub fn disown(bed: &Bed, name: &str) {
+    bed.management.delete("fleetagents", &format!("{WORKSPACE}/{name}"));
+    let config = json!({"clientID": bed.cluster(name)["spec"]["clientID"], "agentTLSMode": "strict", "agentCheckinInterval": "0s", "bootstrap": {}});
+    let annotations = json!({"fleet-agent-operator.io/state": null, "objectset.rio.cattle.io/applied": "H4sI"});
+    let patch = json!({"metadata": {"annotations": annotations}, "data": {"config": config.to_string()}});
+    bed.downstream.patch("configmaps", &format!("{name}/fleet-agent"), patch);
+}

@@ -11,6 +11,7 @@ use serde_json::json;
 use self::grant::Grant;
 use super::{
     Context,
+    caches::by,
     context::{Failure, settle},
     members,
 };
@@ -45,7 +46,14 @@ pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
         return Ok(None);
     }
     let namespace = cluster.as_ref().map(|cluster| context.caches.namespace_of(cluster)).unwrap_or_default();
-    let requests = Requests { context: &context, cluster: cluster.as_deref(), namespace, all: &requests };
+    let requests = Requests {
+        context: &context,
+        cluster: cluster.as_deref(),
+        granted: requests.iter().filter(|request| request.is_granted).cloned().collect(),
+        has_credential_in_use: requests.iter().any(|request| context.caches.used_since(request, &namespace).is_some()),
+        namespace,
+        all: &requests,
+    };
 
     let mut wake_ups = Vec::new();
     let mut admitted = Vec::new();
@@ -93,6 +101,8 @@ struct Requests<'a> {
     /// The Cluster's namespace.
     namespace: String,
     all: &'a [Arc<Registration>],
+    granted: Vec<Arc<Registration>>,
+    has_credential_in_use: bool,
 }
 
 impl Requests<'_> {
@@ -151,13 +161,11 @@ impl Requests<'_> {
     }
 
     fn admit(&self, request: &Registration) -> Result<Admission, Problem> {
-        let granted: Vec<_> = self.all.iter().filter(|other| other.is_granted).cloned().collect();
-        let is_in_use = |other: &Arc<Registration>| self.context.caches.used_since(other, &self.namespace).is_some();
         admit(&Application {
             request,
             cluster: self.cluster,
-            granted: &granted,
-            has_credential_in_use: self.all.iter().any(is_in_use),
+            granted: &self.granted,
+            has_credential_in_use: self.has_credential_in_use,
             tokens: &self.tokens_for(request),
             allows_token_change: self.context.last_good_fleet_or_defaults().config.allow_token_change,
         })
@@ -184,6 +192,12 @@ impl Requests<'_> {
         if self.context.caches.clusters.get(&key).is_some_and(|other| other.client_id != request.client_id) {
             let remedy = "Delete that Cluster, or create one with the agent's clientID.";
             return Err(Problem::new(Cause::Conflict, Kind::Cluster.id(&key), "it has another clientID", remedy));
+        }
+        let limit = self.context.options.clusters_per_token;
+        if self.context.caches.clusters.count(&by::token(&request.key.sibling(&request.token))) >= limit {
+            let fault = format!("its token has registered {limit} Clusters, which is the limit");
+            let remedy = "Use another token, or raise --clusters-per-token.";
+            return Err(Problem::new(Cause::InvalidToken, Kind::ClusterRegistration.id(&request.key), fault, remedy));
         }
         Ok(Write::Create(objects::self_registered_cluster(request, &self.context.last_good_fleet()?.config)))
     }

@@ -17,7 +17,7 @@ pub const REGISTRATION: &str = "cattle-fleet-clusters-system";
 pub const WORKSPACE: &str = "fleet-default";
 pub const IMAGE: &str = "rancher/fleet-agent:v0.16.1";
 
-/// Tests mostly wait, so a few run at once. Each pair takes about 1 GiB.
+/// Tests mostly wait, so a few run at once. Each pair takes about 1.5 GiB.
 const POOL_SIZE: usize = 3;
 
 type Planes = [Arc<Plane>; 2];

@@ -43,6 +43,18 @@ impl Kubelet {
         Self::running(api, Box::new(move |pod| Self::simulate(&for_agents, pod)))
     }
 
+    /// Agents that check in every second, whatever their interval, and so never count as silent.
+    pub fn eager(api: &Api) -> Self {
+        let for_agents = api.clone();
+        Self::running(
+            api,
+            Box::new(move |pod| {
+                let mut agent = Simulation { interval: Duration::from_secs(1), ..Simulation::new(&for_agents, pod) };
+                Box::new(move || agent.step())
+            }),
+        )
+    }
+
     pub fn simulate(api: &Api, pod: &Value) -> Box<dyn FnMut()> {
         let mut agent = Simulation::new(api, pod);
         Box::new(move || agent.step())
@@ -83,7 +95,7 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
     let mut agents: BTreeMap<String, (String, Agent)> = BTreeMap::new();
     while !shared.is_stopping.load(Ordering::Relaxed) {
         let (started, mut new) = (Instant::now(), Vec::new());
-        if let Ok(mut pods) = api.try_list("pods", "?labelSelector=app%3Dfleet-agent") {
+        if let Ok(mut pods) = api.try_list("pods", "?labelSelector=app%3Dfleet-agent&resourceVersion=0") {
             pods.retain(|pod| pod.at("/metadata/deletionTimestamp").is_null());
             agents.retain(|_, (uid, _)| pods.iter().any(|pod| pod.uid() == uid));
             for pod in &pods {

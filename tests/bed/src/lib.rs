@@ -14,6 +14,7 @@ mod operator;
 mod plane;
 mod process;
 mod proxy;
+mod snapshot;
 mod wait;
 
 pub use agent::{Credential, Enrolment};
@@ -28,4 +29,5 @@ pub use operator::Operator;
 pub use plane::Plane;
 pub use process::{Process, free_port, project_file, scratch_dir, tool};
 pub use proxy::{Call, Fault, Proxy};
+pub use snapshot::snapshot;
 pub use wait::{until, until_equal, within};

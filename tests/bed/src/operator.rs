@@ -75,13 +75,13 @@ impl Operator {
     #[track_caller]
     pub fn settle(&self) {
         self.wait_for_log("started");
-        let mut idle_looks = 0;
-        until("the operator is idle", || {
+        let is_idle = |_| {
+            // Close together, so that they fit between two rounds of a short repair interval.
+            std::thread::sleep(std::time::Duration::from_millis(15));
             let metrics = self.metrics();
-            let is_idle = sum(&metrics, "queue_depth") + sum(&metrics, "running_reconciles") == 0.0;
-            idle_looks = if is_idle { idle_looks + 1 } else { 0 };
-            idle_looks >= 4
-        });
+            sum(&metrics, "queue_depth") + sum(&metrics, "running_reconciles") == 0.0
+        };
+        until("the operator is idle", || (0..4).all(is_idle));
     }
 
     /// Makes an edit that should change no agent, and waits until that many have been found not to need one.

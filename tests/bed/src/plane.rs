@@ -167,8 +167,7 @@ impl Plane {
 
     pub fn start_server(&self) {
         let mut server = self.server.lock();
-        let server = server
-            .get_or_insert_with(|| Process::start("kube-apiserver", self.server_command.lock().env("GOGC", "200")));
+        let server = server.get_or_insert_with(|| Process::start("kube-apiserver", &mut self.server_command.lock()));
         until("the API server is ready", || {
             server.assert_running();
             self.text("/readyz").is_ok()
@@ -215,13 +214,18 @@ impl Plane {
     pub fn reset(&self) {
         self.start_server();
         let baseline = self.baseline.lock();
-        until("the control plane is empty", || {
+        let started = std::time::Instant::now();
+        crate::until_equal(Vec::<String>::new(), || {
+            // A controller can go on making objects for one that it has not seen go.
+            if started.elapsed().as_secs() > 3 {
+                self.stop_controllers();
+            }
             let keys = ETCD.keys(&self.prefix);
             let is_its_own =
                 |key: &&String| ["/kube-", "/default/", "/masterleases/"].iter().any(|part| key.contains(part));
             let extra: Vec<&String> = keys.difference(&baseline).filter(|key| !is_its_own(key)).collect();
             ETCD.delete(&extra);
-            extra.is_empty()
+            extra.into_iter().cloned().collect::<Vec<_>>()
         });
         self.start_controllers();
     }

@@ -41,7 +41,10 @@ pub fn project_file(path: &str) -> PathBuf {
 pub fn tool(name: &str) -> Command {
     let dir = std::env::var_os("TEST_BIN").map_or_else(|| project_file(".tools/bin"), PathBuf::from);
     assert!(dir.join(name).exists(), "{name} is not in {}. Run scripts/install-tools.", dir.display());
-    Command::new(dir.join(name))
+    let mut command = Command::new(dir.join(name));
+    // Go programs, which would spend much of a short life collecting garbage.
+    command.env("GOGC", "400");
+    command
 }
 
 /// Below the range from which the kernel picks, so that no connection takes it before its listener does.
@@ -81,6 +84,17 @@ impl Process {
 
     pub fn log_file(&self) -> &Path {
         &self.log
+    }
+
+    /// A line of `/proc/PID/status`, such as `VmRSS` or its peak `VmHWM`.
+    pub fn memory_mib(&self, line: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let mut words = status.lines().find(|found| found.starts_with(line)).unwrap().split_whitespace();
+        words.nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+
+    pub fn open_files(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
     pub fn signal(&self, name: &str) {

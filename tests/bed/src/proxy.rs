@@ -11,7 +11,7 @@ use std::{
 };
 
 use parking_lot::RwLock;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Api;
 
@@ -44,6 +44,8 @@ pub enum Fault {
     Refuse(u16),
     /// Answers with this text, as something that is not Kubernetes would.
     Reply(u16, String),
+    /// Tells a watch that its history has been compacted, and anything else 410.
+    Expired,
     Hang,
     /// Sends a byte now and then, for ever.
     Drip,
@@ -138,6 +140,10 @@ fn head(status: u16) -> String {
     format!("HTTP/1.1 {status} X\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n")
 }
 
+fn refusal(code: u16) -> Value {
+    json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "injected"})
+}
+
 impl Shared {
     fn is_open(&self) -> bool {
         !self.is_closed.load(Ordering::Relaxed)
@@ -166,10 +172,11 @@ impl Shared {
             Fault::Delay(delay) => std::thread::sleep(*delay),
             Fault::DropRequest => return Ok(()),
             Fault::Reply(status, text) => return write!(stream, "{}{text}", head(*status)),
-            Fault::Refuse(code) => {
-                let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "injected"});
-                return write!(stream, "{}{status}", head(*code));
+            Fault::Refuse(code) => return write!(stream, "{}{}", head(*code), refusal(*code)),
+            Fault::Expired if call.is_watch() => {
+                return writeln!(stream, "{}{}", head(200), json!({"type": "ERROR", "object": refusal(410)}));
             }
+            Fault::Expired => return write!(stream, "{}{}", head(410), refusal(410)),
             Fault::Hang | Fault::Drip | Fault::Flood => {
                 let (start, each) = match fault {
                     Fault::Hang => (String::new(), 0),

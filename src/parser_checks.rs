@@ -1,0 +1,103 @@
+//! What must hold of each parser, whatever it is given. Property tests and `fuzz/` both check it.
+
+use serde_json::json;
+
+use crate::{
+    api::{RawObject, agent_policy::Policy, cluster::Cluster},
+    cli::files,
+    downstream::kubeconfig::Kubeconfig,
+    fleet::{config::Config, duration::GoDuration, goyaml, quantity::Quantity},
+    yaml,
+};
+
+pub fn duration(text: &str) {
+    if let Ok(duration) = text.parse::<GoDuration>() {
+        assert_eq!(duration.to_string().parse(), Ok(duration));
+    }
+}
+
+pub fn quantity(text: &str) {
+    if let Ok(quantity) = text.parse::<Quantity>() {
+        let respelt = quantity.canonical().parse::<Quantity>().expect("the canonical text is a quantity");
+        assert_eq!(respelt.normalised(), quantity.normalised());
+    }
+}
+
+/// Also that the text stays text when it is rendered into a Bundle.
+pub fn config(text: &str) {
+    if let (Ok(config), Ok(document)) = (Config::parse(text), yaml::parse(text)) {
+        assert_eq!(Config::parse(&document.to_string()).ok(), Some(config));
+    }
+    let object = json!({"env": [{"value": text}], "next": "field"});
+    assert_eq!(yaml::parse_all(&goyaml::documents([&object, &object])).ok(), Some(vec![object.clone(), object]));
+}
+
+pub fn kubeconfig(text: &str) {
+    if let Ok(kubeconfig) = Kubeconfig::parse(text, &[]) {
+        assert!(kubeconfig.server().to_ascii_lowercase().starts_with("http"));
+        let outside =
+            ["exec", "auth-provider", "tokenFile", "client-key", "client-certificate", "certificate-authority"];
+        assert!(kubeconfig.fields().all(|field| !outside.contains(&field)));
+    }
+}
+
+pub fn file(bytes: &[u8]) {
+    let namespaces = files::Namespaces { system: "system", workspace: Some("workspace") };
+    match files::parse("name", bytes, &namespaces) {
+        Err(message) => assert!(message.starts_with("name")),
+        Ok(objects) => {
+            for (_, object) in objects {
+                let raw = RawObject::from_value(&object).expect("what is accepted can be cached");
+                assert_eq!(Cluster::from_raw(&raw, None).key, Policy::from_raw(&raw).key);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    /// A file with a few of its stretches replaced.
+    fn damaged(path: &str) -> impl Strategy<Value = String> {
+        let original = std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let edit = (any::<prop::sample::Index>(), 0..12_usize, r#"[-:\[\]{},&*!|>'"\#?~ \n\t\r0a]{0,4}|\PC"#);
+        prop::collection::vec(edit, 0..4).prop_map(move |edits| {
+            let mut text: Vec<char> = original.chars().collect();
+            for (at, length, new) in edits {
+                let start = at.index(text.len());
+                text.splice(start..text.len().min(start + length), new.chars());
+            }
+            text.into_iter().collect()
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(512))]
+
+        #[test]
+        fn durations(text in "[-+]?([0-9.]{0,22}(ns|us|ms|s|m|h|d|é)?){0,3}") {
+            super::duration(&text);
+        }
+
+        #[test]
+        fn quantities(text in "[-+]?[0-9.]{0,40}([numkMGTPE]|[KMGTPE]i|e-?[0-9]{1,5}|é)?") {
+            super::quantity(&text);
+        }
+
+        #[test]
+        fn configs(text in damaged("fuzz/seeds/config/config.yaml")) {
+            super::config(&text);
+        }
+
+        #[test]
+        fn kubeconfigs(text in damaged("fuzz/seeds/kubeconfig/kubeconfig.yaml")) {
+            super::kubeconfig(&text);
+        }
+
+        #[test]
+        fn files(text in damaged("fuzz/seeds/file/objects.yaml")) {
+            super::file(text.as_bytes());
+        }
+    }
+}
