@@ -2,7 +2,7 @@
 WITH_TOOLS = TEST_BIN=$$(scripts/install-tools $@) && export TEST_BIN &&
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: demo test interop lint generate
+.PHONY: demo test soak fuzz interop lint audit generate
 
 demo:
 	cargo build --locked --workspace --bins --examples
@@ -11,6 +11,22 @@ demo:
 test:
 	$(WITH_TOOLS) cargo test --locked --workspace
 
+# The long runs of docs/reliability.md.
+soak: export CRASH_POINTS ?= 1000
+soak: export HISTORIES ?= 500
+soak: export SOAK_MINUTES ?= 30
+soak: export OUTAGE_SECONDS ?= 60
+soak:
+	$(WITH_TOOLS) cargo test --locked --workspace --test cluster -- --nocapture reliability::$(ONLY)
+
+# Needs `cargo install cargo-fuzz`. Our code has no unsafe block, so no sanitizer is used.
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS = $(addprefix fuzz-,$(notdir $(wildcard fuzz/seeds/*)))
+fuzz: $(FUZZ_TARGETS)
+fuzz-%:
+	mkdir -p fuzz/corpus/$*
+	cargo fuzz run --sanitizer none $* fuzz/corpus/$* fuzz/seeds/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=10
+
 # Needs FLEET_BIN: see docs/compatibility.md.
 interop:
 	$(WITH_TOOLS) cargo test --locked --workspace --test interop
@@ -18,6 +34,10 @@ interop:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --test interop -- -D warnings
+
+# Needs cargo-deny. Advisories need its database, so CI checks only licences.
+audit:
+	cargo deny --locked check licenses advisories
 
 # Rewrites crds/ and the golden files from the Rust code.
 generate:
