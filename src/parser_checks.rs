@@ -23,12 +23,14 @@ pub fn quantity(text: &str) {
     }
 }
 
-/// Also that the text stays text when it is rendered into a Bundle.
+/// Also that the text stays text when it is rendered into a Bundle or the agent's config.
 pub fn config(text: &str) {
     if let (Ok(config), Ok(document)) = (Config::parse(text), yaml::parse(text)) {
         assert_eq!(Config::parse(&document.to_string()).ok(), Some(config));
     }
     let object = json!({"env": [{"value": text}], "next": "field"});
+    let as_json = goyaml::flow(&object);
+    assert_eq!(yaml::parse(&format!("---\n{as_json}")).ok().as_ref(), Some(&object));
     assert_eq!(yaml::parse_all(&goyaml::documents([&object, &object])).ok(), Some(vec![object.clone(), object]));
 }
 
@@ -38,6 +40,9 @@ pub fn kubeconfig(text: &str) {
         let outside =
             ["exec", "auth-provider", "tokenFile", "client-key", "client-certificate", "certificate-authority"];
         assert!(kubeconfig.fields().all(|field| !outside.contains(&field)));
+        // Building a client sends nothing, and must not panic.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime starts");
+        let _ = runtime.block_on(kubeconfig.client());
     }
 }
 

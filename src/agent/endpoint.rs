@@ -37,13 +37,15 @@ pub fn normalised_url(url: &str) -> String {
     format!("https://{}{path}", authority.strip_suffix(":443").unwrap_or(authority))
 }
 
-/// A URL that is safe to show: without a user name or password.
+/// A URL that is safe to show: a digest stands in for a user name and password, and for a query.
 pub fn public_url(url: &str) -> String {
     let url = normalised_url(url);
     let (scheme, rest) = url.find("://").map_or(("", url.as_str()), |at| url.split_at(at + 3));
-    match rest.rsplit_once('@') {
-        Some((credentials, host)) => format!("{scheme}{}@{host}", Digest::of(credentials)),
-        None => url,
+    let (user, rest) =
+        rest.rsplit_once('@').map_or((String::new(), rest), |(user, rest)| (format!("{}@", Digest::of(user)), rest));
+    match rest.split_once(['?', '#']) {
+        Some((place, query)) => format!("{scheme}{user}{place}?{}", Digest::of(query)),
+        None => format!("{scheme}{user}{rest}"),
     }
 }
 
@@ -82,5 +84,6 @@ mod tests {
     fn a_password_in_a_url_is_not_shown() {
         let shown = public_url("https://admin:hunter2@localhost:6443/");
         assert!(shown.ends_with("@localhost:6443") && !shown.contains("hunter2"), "{shown}");
+        assert!(!public_url("https://localhost/?key=hunter2").contains("hunter2"));
     }
 }

@@ -150,6 +150,10 @@ fn management_endpoint(inputs: Inputs) -> Result<(Sourced<String>, Sourced<Strin
         if !url.is_empty() && !url.parse::<http::Uri>().is_ok_and(|uri| uri.host().is_some()) {
             return invalid(url.source, "apiServerURL is not a URL");
         }
+        // Fleet needs the URL as it is in the Cluster's status, where a secret must not stand.
+        if url.contains(['@', '?']) {
+            return invalid(url.source, "apiServerURL holds a user name, a password or a query");
+        }
         if !ca.is_empty() && endpoint::certificates(&ca).is_empty() {
             return invalid(ca.source, "apiServerCA holds no PEM certificate");
         }

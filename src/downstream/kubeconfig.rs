@@ -100,6 +100,13 @@ impl Kubeconfig {
         if let Some(plugin) = &self.plugin {
             json::merge(&mut user, &plugin.credentials().await?);
         }
+        // kube would panic on it.
+        if http::HeaderValue::try_from(user.text("/token")).is_err() {
+            return Err(Refusal {
+                fault: "the kubeconfig's token holds a line break or another control character".to_owned(),
+                remedy: "Write the token on one line.",
+            });
+        }
         let rebuilt = json!({
             "current-context": "only",
             "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
@@ -187,6 +194,12 @@ mod tests {
         ] {
             assert!(fault(&kubeconfig(json!({}), json!({field: value}))).contains(field), "{field}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_token_that_fits_no_header_is_refused() {
+        let parsed = Kubeconfig::parse(&kubeconfig(json!({}), json!({"token": "t\n"})), &[]).unwrap();
+        assert!(parsed.client().await.err().unwrap().fault.contains("line break"));
     }
 
     #[test]

@@ -22,6 +22,15 @@ pub fn documents<'a>(values: impl IntoIterator<Item = &'a Value>) -> String {
     values.into_iter().map(document).collect::<Vec<_>>().join("\n---\n")
 }
 
+/// JSON that means the same when it is read as YAML, as the agent reads its config.
+pub fn flow(value: &Value) -> String {
+    let escaped = |c: char| match u32::from(c) {
+        code @ ..0x10000 if !is_printable(c) => format!("\\u{code:04x}"),
+        _ => c.to_string(),
+    };
+    value.to_string().chars().map(escaped).collect()
+}
+
 #[derive(Default)]
 struct Writer {
     out: String,
@@ -189,6 +198,11 @@ mod tests {
         for text in ["15m0s", "127.0.0.1", "127.0.0.1:8080", "--debug", "1Gi", "inf"] {
             assert_eq!(document(&json!({"a": text})), format!("a: {text}\n"));
         }
+    }
+
+    #[test]
+    fn json_hides_what_yaml_would_take_for_a_line_break() {
+        assert_eq!(flow(&json!({"a": "é\u{85}\u{2028}"})), r#"{"a":"é\u0085\u2028"}"#);
     }
 
     fn any_text() -> impl Strategy<Value = String> {

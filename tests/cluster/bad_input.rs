@@ -120,6 +120,9 @@ fn a_cluster_that_does_not_decode_hurts_only_itself() {
     assert_contains(&bed.wait_for("amount", "InvalidCluster"), &["spec.agentResources.limits"]);
     bed.edit("typo", json!({"agentTolerations": null}));
     bed.wait_for("typo", "Ready");
+    bed.edit("typo", json!({"clientID": 7}));
+    bed.wait_for("typo", "InvalidCluster");
+    assert_eq!(bed.cluster("typo").at("/spec/clientID"), 7);
 }
 
 #[test]

@@ -10,7 +10,7 @@ pub use self::workload::{CONTAINER_NAMES, OS_LABEL, VOLUME_NAMES, workload};
 use super::settings::Settings;
 use crate::{
     api::{Key, Kind},
-    fleet::{duration::GoDuration, names},
+    fleet::{duration::GoDuration, goyaml, names},
     json::{self, JsonExt, or_null, without_nulls},
 };
 
@@ -79,7 +79,7 @@ pub fn config_map(settings: &Settings) -> Value {
         "agentTLSMode": settings.tls_mode.to_string(),
         "garbageCollectionInterval": interval.map(|interval| interval.to_string()),
     }));
-    Kind::ConfigMap.object(&settings.key(names::AGENT), json!({"data": {"config": config.to_string()}}))
+    Kind::ConfigMap.object(&settings.key(names::AGENT), json!({"data": {"config": goyaml::flow(&config)}}))
 }
 
 pub fn bootstrap_secret(settings: &Settings, token: &TokenValues) -> Value {

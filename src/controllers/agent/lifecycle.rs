@@ -47,7 +47,9 @@ pub async fn ensure_namespace(context: &Context, cluster: &Cluster) -> Result<St
 
 /// Returns the Cluster with a clientID, if it is imported.
 pub async fn ensure_client_id(context: &Context, cluster: &Arc<Cluster>) -> Result<Arc<Cluster>, Failure> {
-    if !cluster.client_id.is_empty() || cluster.kubeconfig_secret.is_none() || context.options.is_observing {
+    // In a spec that does not decode, the clientID may only seem to be missing.
+    let lacks_one = cluster.client_id.is_empty() && cluster.kubeconfig_secret.is_some() && cluster.spec().is_ok();
+    if !lacks_one || context.options.is_observing {
         return Ok(cluster.clone());
     }
     let patch = cluster.guarded(json!({"spec": {"clientID": names::random_client_id()}}));
