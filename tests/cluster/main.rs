@@ -15,6 +15,7 @@ mod moves;
 mod policies;
 mod process;
 mod registration;
+mod reliability;
 mod rollouts;
 mod support;
 mod tokens;

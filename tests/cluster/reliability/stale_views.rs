@@ -1,0 +1,28 @@
+//! The operator acts on an old view, or loses a reply.
+
+use super::rig::Rig;
+use crate::support::*;
+
+#[test]
+fn an_old_view_never_deletes_a_successor_of_the_same_name() {
+    let bed = bed();
+    let mut rig = Rig::new(&bed, &[]);
+    rig.restart();
+    let old = bed.management.add("ClusterRegistrationToken", "fleet-default/join", json!({"spec": {"ttl": "1h"}}));
+    until("it is ready", || bed.management.has("secrets", &old.key()));
+    let management = bed.management.clone();
+    rig.rule(move |_, call| {
+        let is_old = || management.get("clusterregistrationtokens", "fleet-default/join").at("/spec/ttl") == "1ms";
+        if call.method == "DELETE" && call.path.contains("/clusterregistrationtokens/") && is_old() {
+            management.delete("clusterregistrationtokens", "fleet-default/join");
+            management.add("ClusterRegistrationToken", "fleet-default/join", json!({}));
+        }
+        Fault::None
+    });
+    let audit = bed.management.audit();
+    bed.management.patch("clusterregistrationtokens", &old.key(), json!({"spec": {"ttl": "1ms"}}));
+    let deletion = until("it tries", || {
+        audit.writes_to("clusterregistrationtokens").into_iter().find(|write| write.verb == "delete")
+    });
+    assert!(deletion.code == 409 && bed.management.has("clusterregistrationtokens", &old.key()));
+}
