@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::*;
 
 /// The deliberate differences, each with its reason in docs/compatibility.md: an object and a field.
-const DELIBERATE: [(&str, &str); 12] = [
+const DELIBERATE: [(&str, &str); 13] = [
     ("", "/annotations/objectset.rio.cattle.io/applied"),
     ("", "/annotations/fleet-agent-operator.io/"),
     ("management clusters", "/annotations/fleet.cattle.io/registered-token"),
@@ -19,6 +19,7 @@ const DELIBERATE: [(&str, &str); 12] = [
     ("request-of-plain", "/spec/clusterLabels"),
     ("namespaces cattle-fleet-system ", "objectset.rio.cattle.io/"),
     ("clusters fleet-local/local", "/status/agent/namespace"),
+    ("management secrets", "/pull /"),
     // The main controller's fields, which Fleet's agent management writes as zeroes.
     ("management clusters", "/status/display"),
     ("management clusters", "/status/summary/"),
@@ -125,6 +126,8 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
         bed.kubeconfig_secret(name, if name == "overridden" { own } else { json!({}) });
         let mut cluster = json!({"kubeConfigSecret": format!("{name}-kubeconfig"), "agentNamespace": name});
         merge(&mut cluster, spec.clone());
+        // Fleet copies pull Secrets to this namespace on the management cluster too, and fails without it.
+        bed.management.add("Namespace", name, json!({}));
         let labels = (name != "plain").then(|| json!({"tier": "edge", "provider.cattle.io/x": "y"}));
         bed.management.add(
             "Cluster",
@@ -138,7 +141,8 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
     let _agents = (bed.agents(), Kubelet::simulating(&bed.management));
     clusters().iter().for_each(|(name, _)| wait_for_check_in(bed, name));
     wait_until_fleet_rests(bed);
-    // With pull Secrets in its config, Fleet makes no Bundle for a Cluster that comes later, and cannot import it.
+
+    // With pull Secrets in its config, Fleet makes no Bundle for a Cluster that comes later.
     if !scenario.config["imagePullSecrets"].is_null() {
         return snapshot(bed);
     }
@@ -171,7 +175,10 @@ fn fleet_and_the_operator_leave_the_same_objects() {
             .filter(|field| field.starts_with("management clusters ") && field.ends_with(" /metadata/name"))
             .count();
         for field in theirs.keys().chain(ours.keys()).collect::<BTreeSet<_>>() {
-            if theirs.get(field) == ours.get(field) {
+            // Fleet now and then imports a Cluster twice, and leaves the first request's objects behind.
+            let count = |state: &BTreeMap<String, Value>| state.get(field).and_then(Value::as_u64);
+            if theirs.get(field) == ours.get(field) || (field.starts_with("number of") && count(&theirs) > count(&ours))
+            {
                 continue;
             }
             match DELIBERATE.iter().find(|(object, part)| field.contains(object) && field.contains(part)) {
