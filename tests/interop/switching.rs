@@ -42,6 +42,8 @@ fn varied_spec(number: usize) -> Value {
 }
 
 fn import_with_fleet(bed: &Bed, fleet: &Fleet, clusters: &[String]) -> Process {
+    // Fleet's import can overwrite a first check-in.
+    bed.configure(json!({"agentCheckinInterval": "30s"}));
     let manager = fleet.agent_management(bed);
     clusters.iter().enumerate().for_each(|(number, name)| drop(bed.import(name, varied_spec(number))));
     clusters.iter().for_each(|name| wait_for_check_in(bed, name));
@@ -94,7 +96,7 @@ fn switches_and_switches_back(version: &str) {
     operator.terminate();
     let (management, downstream) = (bed.management.audit(), bed.downstream.audit());
     assert!(bed.command(&["release"]).status().unwrap().success());
-    until("Fleet resumes", || management.by("fleet").iter().any(|request| request.verb == "watch"));
+    until("Fleet resumes", || management.by("fleet").iter().any(|request| request.resource == "clusters"));
     wait_until_fleet_rests(&bed);
     manager.assert_running();
     assert_eq!(downstream.writes(), []);

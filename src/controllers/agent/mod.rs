@@ -100,10 +100,8 @@ impl Pass<'_> {
         let context = self.context;
         let is_observing = context.options.is_observing;
         if cluster.is_skipped() {
-            if !is_observing {
-                if let Some(write) = lifecycle::bundle_removal(context, &cluster.key) {
-                    context.send(&write).await?;
-                }
+            if let Some(write) = lifecycle::bundle_removal(context, &cluster.key).filter(|_| !is_observing) {
+                context.send(&write).await?;
             }
             return self.report_without_settings(cluster, Standing::Skipped, Progress::default()).await;
         }
