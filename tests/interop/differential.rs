@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     process::Command,
+    time::Duration,
 };
 
 use bed::*;
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 use crate::*;
 
 /// The deliberate differences, each with its reason in docs/compatibility.md: an object and a field.
-const DELIBERATE: [(&str, &str); 13] = [
+const DELIBERATE: [(&str, &str); 12] = [
     ("", "/annotations/objectset.rio.cattle.io/applied"),
     ("", "/annotations/fleet-agent-operator.io/"),
     ("management clusters", "/annotations/fleet.cattle.io/registered-token"),
@@ -19,7 +20,6 @@ const DELIBERATE: [(&str, &str); 13] = [
     ("request-of-plain", "/spec/clusterLabels"),
     ("namespaces cattle-fleet-system ", "objectset.rio.cattle.io/"),
     ("clusters fleet-local/local", "/status/agent/namespace"),
-    ("management secrets", "/pull /"),
     // The main controller's fields, which Fleet's agent management writes as zeroes.
     ("management clusters", "/status/display"),
     ("management clusters", "/status/summary/"),
@@ -102,6 +102,18 @@ fn clusters() -> Vec<(String, Value)> {
     .into()
 }
 
+/// Fleet can be quiet for up to a minute before it tries again.
+fn wait_for_import(bed: &Bed, name: &str) {
+    until(&format!("{name} is imported"), || {
+        let cluster = bed.cluster(name);
+        let is_deployed = cluster.at("/status/agentDeployedGeneration").is_number()
+            && cluster.at("/status/agentConfigChanged") != true;
+        is_deployed
+            && cluster.condition("Imported")["status"] == "True"
+            && cluster.at("/status/agent/lastSeen").is_string()
+    });
+}
+
 fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMap<String, Value> {
     bed.reset();
     fleet.install(bed);
@@ -126,8 +138,7 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
         bed.kubeconfig_secret(name, if name == "overridden" { own } else { json!({}) });
         let mut cluster = json!({"kubeConfigSecret": format!("{name}-kubeconfig"), "agentNamespace": name});
         merge(&mut cluster, spec.clone());
-        // Fleet copies pull Secrets to this namespace on the management cluster too, and fails without it.
-        bed.management.add("Namespace", name, json!({}));
+
         let labels = (name != "plain").then(|| json!({"tier": "edge", "provider.cattle.io/x": "y"}));
         bed.management.add(
             "Cluster",
@@ -138,14 +149,10 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
     clusters().iter().for_each(|(name, spec)| add(name, spec));
     let _fleet = is_fleet.then(|| Process::start("fleet", &mut prepared(fleet.agent_management_command(bed))));
     let _ours = (!is_fleet).then(|| bed.operator_from(prepared(bed.run_command(&[]))));
-    let _agents = (bed.agents(), Kubelet::simulating(&bed.management));
-    clusters().iter().for_each(|(name, _)| wait_for_check_in(bed, name));
+    let _agents =
+        [&bed.downstream, &bed.management].map(|plane| Kubelet::checking_in_every(plane, Duration::from_secs(10)));
+    clusters().iter().for_each(|(name, _)| wait_for_import(bed, name));
     wait_until_fleet_rests(bed);
-
-    // With pull Secrets in its config, Fleet makes no Bundle for a Cluster that comes later.
-    if !scenario.config["imagePullSecrets"].is_null() {
-        return snapshot(bed);
-    }
 
     // The PriorityClass has one name per cluster, and Fleet deletes it with each import. So it comes last.
     add(
@@ -154,10 +161,13 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
             "priorityClass": {"value": 7, "preemptionPolicy": "Never"}, "podDisruptionBudget": {"minAvailable": "1"},
         }}),
     );
-    wait_for_check_in(bed, "priority");
+    wait_for_import(bed, "priority");
     let labels = json!({"tier": "own", "management.cattle.io/x": "y"});
     let credential = Enrolment::request(&bed.token("join"), "self-registered", &labels).unwrap().wait();
     until("it checks in", || credential.check_in(SYSTEM));
+    until("every Cluster has its Bundle", || {
+        bed.management.list("bundles", WORKSPACE).len() == bed.management.list("clusters", WORKSPACE).len()
+    });
     wait_until_fleet_rests(bed);
     snapshot(bed)
 }

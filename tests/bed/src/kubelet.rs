@@ -45,11 +45,15 @@ impl Kubelet {
 
     /// Agents that check in every second, whatever their interval, and so never count as silent.
     pub fn eager(api: &Api) -> Self {
+        Self::checking_in_every(api, Duration::from_secs(1))
+    }
+
+    pub fn checking_in_every(api: &Api, interval: Duration) -> Self {
         let for_agents = api.clone();
         Self::running(
             api,
             Box::new(move |pod| {
-                let mut agent = Simulation { interval: Duration::from_secs(1), ..Simulation::new(&for_agents, pod) };
+                let mut agent = Simulation { interval, ..Simulation::new(&for_agents, pod) };
                 Box::new(move || agent.step())
             }),
         )

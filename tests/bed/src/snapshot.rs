@@ -17,7 +17,12 @@ pub fn snapshot(bed: &Bed) -> BTreeMap<String, Value> {
         [("management", &bed.management, MANAGEMENT_KINDS), ("downstream", &bed.downstream, DOWNSTREAM_KINDS)]
     {
         for kind in kinds.split_whitespace() {
-            let is_builtin = |object: &Value| object.name().starts_with("system:") || object.key().starts_with("kube-");
+            let is_builtin = |object: &Value| {
+                let is_untouched_account = kind == "serviceaccounts"
+                    && object.name() == "default"
+                    && object["automountServiceAccountToken"].is_null();
+                is_untouched_account || object.name().starts_with("system:") || object.key().starts_with("kube-")
+            };
             objects.extend(
                 plane
                     .list(kind, "")
