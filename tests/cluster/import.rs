@@ -140,25 +140,6 @@ fn the_agents_config_has_a_label_map_before_its_workload_exists() {
 }
 
 #[test]
-fn a_restart_with_a_hundred_clusters_writes_nothing_but_leases() {
-    let bed = bed();
-    let names = names("cluster", 100);
-    let (mut operator, agents) = running(&bed, &names, &[]);
-    assert!(operator.terminate().success());
-
-    let audits = [bed.management.audit(), bed.downstream.audit()];
-    let operator = bed.operator(&["--repair-interval=5s"]);
-    until_equal(100.0, || operator.metric("agents state=Ready"));
-    until("every agent has been looked at", || {
-        let looks: Vec<Request> = audits[1].all().into_iter().filter(|request| request.resource == "pods").collect();
-        names.iter().all(|name| looks.iter().any(|look| look.namespace == *name))
-    });
-    drop(operator);
-    audits.iter().for_each(assert_untouched);
-    assert!(names.iter().all(|name| agents.starts(name) == 1));
-}
-
-#[test]
 fn a_server_under_a_path_and_a_client_certificate_both_work() {
     let bed = bed();
     let rancher = Proxy::start(&bed.downstream.user("operator"), "/k8s/clusters/c-m-x7");

@@ -1,6 +1,7 @@
 //! The built operator against real API servers. One binary, so that the tests share control planes.
 
 mod adoption;
+mod at_scale;
 mod bad_input;
 mod bundles;
 mod changes;

@@ -37,10 +37,10 @@ fn a_wrong_url_stops_after_three_agents_and_those_get_their_credential_back() {
     let victim = clusters.iter().find(|name| agents.starts(name) == 3).unwrap();
     assert_eq!(bed.history(victim)[1..], ["Reregister apiServerURL agentTLSMode", "Restart rollback"]);
     assert_contains(bed.cluster(victim).condition("Imported").text("/message"), &["has its old credential again"]);
-    assert_contains(
-        &succeeds(&mut bed.command(&["status"])),
-        &["3 RolledBack", "Still on an old management URL or CA: fleet-default/edge0"],
-    );
+    let status = succeeds(&mut bed.command(&["status"]));
+    assert_contains(&status, &["3 RolledBack"]);
+    let behind = status.lines().find(|line| line.starts_with("Still on an old management URL or CA:")).unwrap();
+    clusters.iter().for_each(|name| assert_contains(behind, &[&format!(" fleet-default/{name}")]));
     assert_eq!(operator.metric("troubled_agents state=RolledBack"), 3.0);
 
     bed.configure(json!({"apiServerURL": bed.management.server, "agentTLSMode": "strict"}));

@@ -1,59 +1,8 @@
 //! ClusterRegistrationTokens: their values, their expiry and their clean-up.
 
-use std::time::Duration;
-
-use jiff::Timestamp;
-
 use crate::support::*;
 
 const TOKENS: &str = "clusterregistrationtokens";
-
-#[test]
-fn a_thousand_tokens_cost_no_writes_while_idle_and_expire_on_time() {
-    let bed = bed();
-    for number in 0..1000 {
-        bed.management.add(
-            "ClusterRegistrationToken",
-            &format!("{WORKSPACE}/token{number}"),
-            json!({"spec": {"ttl": "1h"}}),
-        );
-    }
-    let operator = bed.operator(&[]);
-    let tokens = within(Duration::from_secs(400), "all are ready", || {
-        let is_idle = operator.metric("queue_depth") == 0.0;
-        is_idle
-            .then(|| bed.management.list(TOKENS, ""))
-            .filter(|all| all.iter().all(|token| token["status"]["secretName"].is_string()))
-    });
-    operator.settle();
-    drop(operator);
-    let audit = bed.management.audit();
-    let operator = bed.operator(&[]);
-    operator.settle();
-    assert_untouched(&audit);
-
-    // The garbage collector would only slow the test down.
-    drop(operator);
-    bed.management.stop_controllers();
-    let first = Timestamp::now().as_second() + 15;
-    let expiry = |index: usize| first + index as i64 / 50;
-    for (index, token) in tokens.iter().enumerate() {
-        let created: Timestamp = token.text("/metadata/creationTimestamp").parse().unwrap();
-        bed.management.patch(
-            TOKENS,
-            &token.key(),
-            json!({"spec": {"ttl": format!("{}s", expiry(index) - created.as_second())}}),
-        );
-    }
-    let _operator = bed.operator(&[]);
-    within(Duration::from_secs(200), "all have expired", || bed.management.list(TOKENS, "?limit=1").is_empty());
-    let deletions = audit.writes_to(TOKENS);
-    for (index, token) in tokens.iter().enumerate() {
-        let deleted = deletions.iter().find(|write| write.verb == "delete" && write.name == token.name()).unwrap();
-        let delay = deleted.received.as_second() - expiry(index);
-        assert!((0..60).contains(&delay), "{} went {delay}s after its expiry", token.name());
-    }
-}
 
 #[test]
 fn values_follow_the_config_but_hold_a_blank_url() {

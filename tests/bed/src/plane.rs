@@ -78,8 +78,9 @@ impl Plane {
             "--service-account-issuer=https://127.0.0.1",
             "--enable-priority-and-fairness=false",
             "--audit-log-maxsize=100000",
+            "--etcd-count-metric-poll-period=0",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
-            "--feature-gates=MutatingAdmissionPolicy=true",
+            "--feature-gates=MutatingAdmissionPolicy=true,SizeBasedListCostEstimate=false",
             "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
         ]);
         let authorities = [authority, Authority::new()];
@@ -209,10 +210,25 @@ impl Plane {
         self.authorities[1].pem()
     }
 
+    /// Leaves the pods to the garbage collector. A controller that saw a pod go before its owner would
+    /// make another, and the next test would count it.
+    fn remove_workloads(&self) {
+        let keys = |resource| ETCD.keys(&format!("{}/{resource}", self.prefix));
+        ETCD.delete(&keys("deployments").union(&keys("statefulsets")).collect::<Vec<_>>());
+        let started = std::time::Instant::now();
+        until("no controller can make a pod", || {
+            if started.elapsed().as_secs() > 1 {
+                self.stop_controllers();
+            }
+            self.controllers.lock().is_none() || (keys("replicasets").is_empty() && keys("pods").is_empty())
+        });
+    }
+
     /// Forgets everything since the start. Going behind the API server's back skips finalizers and
     /// takes milliseconds, where a new one would take seconds.
     pub fn reset(&self) {
         self.start_server();
+        self.remove_workloads();
         let baseline = self.baseline.lock();
         let started = std::time::Instant::now();
         crate::until_equal(Vec::<String>::new(), || {

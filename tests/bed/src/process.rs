@@ -44,6 +44,9 @@ pub fn tool(name: &str) -> Command {
     let mut command = Command::new(dir.join(name));
     // Go programs, which would spend much of a short life collecting garbage.
     command.env("GOGC", "400");
+    // A dozen of them share the cores, so their idle threads would spin on each other's time.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    command.env("GOMAXPROCS", cores.div_ceil(2).to_string());
     command
 }
 
