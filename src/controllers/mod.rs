@@ -42,19 +42,19 @@ pub async fn run(context: Arc<Context>) {
 
 async fn reconcile(context: &Arc<Context>) {
     let queues = &context.queues;
-    let agents = queues.agents.run(SLOTS, |key, slot| agent::reconcile(context.clone(), key, slot));
+    let agents = queues.agents.run_lending(SLOTS, |key, slot| agent::reconcile(context.clone(), key, slot));
     if context.options.is_observing {
         let others = [&queues.tokens, &queues.registrations, &queues.orphans, &queues.bootstrap, &queues.rollouts];
-        tokio::join!(agents, join_all(others.map(|queue| queue.run(1, |_, _| async { Ok(None) }))));
+        tokio::join!(agents, join_all(others.map(|queue| queue.run(1, |_| async { Ok(None) }))));
         return;
     }
     queues.bootstrap.add(&bootstrap::key());
     tokio::join!(
         agents,
-        queues.tokens.run(SLOTS, |key, _| token::reconcile(context.clone(), key)),
-        queues.registrations.run(SLOTS, |key, _| registration::reconcile(context.clone(), key)),
-        queues.orphans.run(SLOTS, |key, _| registration::clean_up(context.clone(), key)),
-        queues.rollouts.run(1, |_, _| rollout::reconcile(context.clone())),
-        queues.bootstrap.run(1, |_, _| bootstrap::reconcile(context.clone())),
+        queues.tokens.run(SLOTS, |key| token::reconcile(context.clone(), key)),
+        queues.registrations.run(SLOTS, |key| registration::reconcile(context.clone(), key)),
+        queues.orphans.run(SLOTS, |key| registration::clean_up(context.clone(), key)),
+        queues.rollouts.run(1, |_| rollout::reconcile(context.clone())),
+        queues.bootstrap.run(1, |_| bootstrap::reconcile(context.clone())),
     );
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures::{
-    StreamExt as _,
+    FutureExt as _, StreamExt as _,
     channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded},
 };
 use kube::runtime::scheduler::{ScheduleRequest, scheduler};
@@ -94,7 +94,15 @@ impl Queue {
     }
 
     /// Works through the queue until dropped, which cancels the running reconciles.
-    pub async fn run<F>(&self, slots: usize, reconcile: impl Fn(Key, Slot) -> F)
+    pub async fn run<F>(&self, slots: usize, reconcile: impl Fn(Key) -> F)
+    where
+        F: Future<Output = Reconciled> + Send + 'static,
+    {
+        self.run_lending(slots, |key, slot| reconcile(key).inspect(move |_| drop(slot))).await;
+    }
+
+    /// Like [`Queue::run`], for reconciles that lend their slot. One that drops it no longer counts.
+    pub async fn run_lending<F>(&self, slots: usize, reconcile: impl Fn(Key, Slot) -> F)
     where
         F: Future<Output = Reconciled> + Send + 'static,
     {
@@ -177,5 +185,31 @@ impl Slot {
         let result = work.await;
         self.permit = self.slots.clone().acquire_owned().await.ok();
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::telemetry::metrics::Metrics;
+
+    #[tokio::test]
+    async fn no_more_reconciles_run_at_once_than_there_are_slots() {
+        let queue = Queue::new("test", Metrics::default().queue("test"));
+        (0..50).for_each(|number| queue.add(&Key::global(&number.to_string())));
+        let (running, (report, seen)) = (Arc::new(()), unbounded());
+        let work = queue.run(3, |_| {
+            let (running, report) = (running.clone(), report.clone());
+            async move {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+                report.unbounded_send(Arc::strong_count(&running) - 1).unwrap();
+                Ok(None)
+            }
+        });
+        let seen: Vec<usize> = tokio::select! {
+            () = work => unreachable!(),
+            seen = seen.take(50).collect() => seen,
+        };
+        assert!(seen.iter().all(|at_once| *at_once <= 3), "{seen:?}");
     }
 }

@@ -38,6 +38,7 @@ fn a_thousand_tokens_cost_no_writes_while_idle_and_expire_on_time() {
             bed.management.add("ClusterRegistrationToken", &key, json!({"spec": {"ttl": "1h"}}));
         }
     }
+    let creation = bed.management.audit();
     let operator = bed.operator(&[]);
     let tokens = within(Duration::from_secs(400), "all are ready", || {
         let is_idle = operator.metric("queue_depth") == 0.0;
@@ -46,6 +47,7 @@ fn a_thousand_tokens_cost_no_writes_while_idle_and_expire_on_time() {
             .filter(|all| all.iter().all(|token| token["status"]["secretName"].is_string()))
     });
     operator.settle();
+    assert!(!creation.writes().iter().any(|request| request.code == 429), "the API server was flooded");
     drop(operator);
     let audit = bed.management.audit();
     let operator = bed.operator(&[]);
