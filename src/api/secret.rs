@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use jiff::Timestamp;
+
 use super::{Key, RawObject, member::Member};
 use crate::fleet::{keys, names};
 
@@ -20,6 +22,7 @@ pub struct SecretMeta {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AccountToken {
+    pub created: Timestamp,
     /// Empty until Kubernetes has filled in the token.
     pub account_uid: Box<str>,
     /// The account, if the Secret has one of the random names that Kubernetes gave until 1.23.
@@ -37,6 +40,7 @@ impl SecretMeta {
         let key = raw.key();
         let known_use = previous.and_then(|old| old.account_token.as_ref()?.used);
         let account_token = raw.annotation(ACCOUNT_ANNOTATION).map(|account| AccountToken {
+            created: raw.created(),
             legacy_account: (key.name() != names::account_secret(account)).then(|| key.sibling(account)),
             account_uid: raw.annotation(ACCOUNT_UID_ANNOTATION).unwrap_or_default().into(),
             used: raw.label(LAST_USED_LABEL).map(|_| known_use.unwrap_or_else(Instant::now)),

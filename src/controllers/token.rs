@@ -43,10 +43,12 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Reconciled {
         return context.send(&Write::delete_by_uid(id, &token.uid)).await.map(|_| None);
     }
 
-    let patience = members::remaining(token.created, members::PATIENCE);
     let (problem, retry) = match settle(provide(&context, &token).await)? {
         Ok(true) => (None, None),
-        Ok(false) => (patience.is_none().then(|| members::token_is_late(&token.account())), patience),
+        Ok(false) => {
+            let patience = members::patience(&context, &token.account(), token.created);
+            (patience.is_none().then(|| members::token_is_late(&token.account())), patience)
+        }
         Err(problem) => (Some(problem), Some(members::RETRY)),
     };
     members::show_trouble(&context, &token.as_owner(), token.trouble.as_deref(), problem.as_ref()).await?;

@@ -1,5 +1,7 @@
 //! ClusterRegistrationTokens: their values, their expiry and their clean-up.
 
+use jiff::Timestamp;
+
 use crate::support::*;
 
 const TOKENS: &str = "clusterregistrationtokens";
@@ -58,4 +60,17 @@ fn a_token_never_overwrites_someone_elses_secret() {
     let _operator = bed.operator(&[]);
     until("the conflict is reported", || !bed.events("Conflict").is_empty());
     assert_eq!(bed.management.get("secrets", "fleet-default/taken").secret("values"), "mine");
+}
+
+#[test]
+fn a_token_that_waited_for_the_operator_gets_no_warning_about_kubernetes() {
+    let bed = bed();
+    bed.management.add("ClusterRegistrationToken", "fleet-default/early", json!({"spec": {"ttl": "1h"}}));
+    let token = || bed.management.get(TOKENS, "fleet-default/early");
+    let created: Timestamp = token().text("/metadata/creationTimestamp").parse().unwrap();
+    until("it is older than the operator's patience", || Timestamp::now().duration_since(created).as_secs() > 5);
+    let operator = bed.operator(&[]);
+    until("it is ready", || token().at("/status/secretName").is_string());
+    operator.settle();
+    assert_eq!(bed.events("WaitingForToken").len(), 0);
 }

@@ -45,11 +45,12 @@ impl Grant<'_> {
         if context.caches.namespaces.get(&Key::global(self.namespace)).is_none_or(|namespace| namespace.is_deleting) {
             return Ok(None);
         }
-        let patience = members::remaining(request.created, members::PATIENCE);
         let (problem, wake_up) = match settle(self.provide(fate).await)? {
             Ok(true) => (None, members::remaining(request.created, CREDENTIAL_LIFETIME)),
             Ok(false) => {
-                (patience.is_none().then(|| members::token_is_late(&request.account(self.namespace))), patience)
+                let account = request.account(self.namespace);
+                let patience = members::patience(context, &account, request.created);
+                (patience.is_none().then(|| members::token_is_late(&account)), patience)
             }
             Err(problem) => (Some(problem), Some(members::RETRY)),
         };

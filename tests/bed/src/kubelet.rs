@@ -121,7 +121,7 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
             }
         }
         shared.starts.lock().extend(new);
-        std::thread::sleep(Duration::from_millis(40).max(listing * 4).min(Duration::from_secs(1)));
+        std::thread::sleep(Duration::from_millis(80).max(listing * 6).min(Duration::from_secs(1)));
     }
 }
 
