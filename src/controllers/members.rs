@@ -103,17 +103,20 @@ pub async fn read_token(context: &Context, account: &Key) -> Result<Option<Value
     Ok(secret.filter(|secret| !secret.secret_text("token").is_empty()))
 }
 
-/// How much longer to wait quietly for the account's token. It counts from when we asked, because the
-/// owner may have waited for us.
-pub fn patience(context: &Context, account: &Key, owner_created: Timestamp) -> Option<Duration> {
+/// For an account that has no token yet: the problem to report, or how much longer to wait quietly.
+/// The wait counts from when we asked, because the owner may have waited for us.
+pub fn missing_token(
+    context: &Context,
+    account: &Key,
+    owner_created: Timestamp,
+) -> (Option<Problem>, Option<Duration>) {
     let secret = context.caches.secrets.get(&token_secret(account));
     let asked = secret.and_then(|secret| Some(secret.account_token.as_ref()?.created));
-    remaining(asked.unwrap_or(owner_created), PATIENCE)
-}
-
-pub fn token_is_late(account: &Key) -> Problem {
+    if let Some(left) = remaining(asked.unwrap_or(owner_created), PATIENCE) {
+        return (None, Some(left));
+    }
     let (secret, fault) = (Kind::Secret.id(&token_secret(account)), "Kubernetes has not filled in the token");
-    Problem::new(Cause::WaitingForToken, secret, fault, "Check that kube-controller-manager is running.")
+    (Some(Problem::new(Cause::WaitingForToken, secret, fault, "Check that kube-controller-manager is running.")), None)
 }
 
 /// Puts the problem on the object, or takes it off. Returns whether it is a new one.

@@ -45,10 +45,7 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Reconciled {
 
     let (problem, retry) = match settle(provide(&context, &token).await)? {
         Ok(true) => (None, None),
-        Ok(false) => {
-            let patience = members::patience(&context, &token.account(), token.created);
-            (patience.is_none().then(|| members::token_is_late(&token.account())), patience)
-        }
+        Ok(false) => members::missing_token(&context, &token.account(), token.created),
         Err(problem) => (Some(problem), Some(members::RETRY)),
     };
     members::show_trouble(&context, &token.as_owner(), token.trouble.as_deref(), problem.as_ref()).await?;

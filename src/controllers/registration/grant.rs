@@ -47,11 +47,7 @@ impl Grant<'_> {
         }
         let (problem, wake_up) = match settle(self.provide(fate).await)? {
             Ok(true) => (None, members::remaining(request.created, CREDENTIAL_LIFETIME)),
-            Ok(false) => {
-                let account = request.account(self.namespace);
-                let patience = members::patience(context, &account, request.created);
-                (patience.is_none().then(|| members::token_is_late(&account)), patience)
-            }
+            Ok(false) => members::missing_token(context, &request.account(self.namespace), request.created),
             Err(problem) => (Some(problem), Some(members::RETRY)),
         };
         members::show_trouble(context, &request.as_owner(), request.trouble.as_deref(), problem.as_ref()).await?;
