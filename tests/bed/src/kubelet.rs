@@ -178,7 +178,7 @@ impl Simulation {
                 Some(credential) if credential.works() => {
                     let secret = credential.to_secret(&self.namespace);
                     let _ = self.api.try_delete("secrets", &secret.key());
-                    self.stage = self.api.try_create(secret).map_or_else(|_| retry(), |_| self.run_with(credential));
+                    self.stage = self.api.try_create(secret).map_or_else(|_| retry(), |stored| self.run_with(&stored));
                 }
                 _ if *deadline < Instant::now() => self.stage = retry(),
                 _ => {}
@@ -193,16 +193,20 @@ impl Simulation {
         }
     }
 
-    fn run_with(&self, credential: Credential) -> Stage {
-        let _ = self.api.try_delete("secrets", &format!("{}/fleet-agent-bootstrap", self.namespace));
-        Stage::Running { credential, check_ins: 0, next: Instant::now() }
+    /// The real agent discards any bootstrap Secret, even one that is meant to replace this credential.
+    /// One test stages that race. Here it would add a repair to any test, by chance.
+    fn run_with(&self, stored: &Value) -> Stage {
+        let revision = |secret: &Value| secret.text("/metadata/resourceVersion").parse::<u64>().ok();
+        if let Some(used) = self.read("secrets", "fleet-agent-bootstrap").filter(|it| revision(it) < revision(stored)) {
+            let _ = self.api.try_delete("secrets", &used.key());
+        }
+        Stage::Running { credential: Credential::from_secret(stored), check_ins: 0, next: Instant::now() }
     }
 
     fn start(&self) -> Option<Stage> {
         let config = yaml(self.read("configmaps", "fleet-agent")?.text("/data/config"));
-        let stored = self.read("secrets", "fleet-agent").map(|secret| Credential::from_secret(&secret));
-        if let Some(credential) = stored.filter(Credential::works) {
-            return Some(self.run_with(credential));
+        if let Some(stored) = self.read("secrets", "fleet-agent").filter(|it| Credential::from_secret(it).works()) {
+            return Some(self.run_with(&stored));
         }
         let bootstrap = self.read("secrets", "fleet-agent-bootstrap")?;
         let values: Value = bootstrap["data"].as_object()?.keys().map(|key| (key, bootstrap.secret(key))).collect();

@@ -26,3 +26,24 @@ fn an_old_view_never_deletes_a_successor_of_the_same_name() {
     });
     assert!(deletion.code == 409 && bed.management.has("clusterregistrationtokens", &old.key()));
 }
+
+/// An agent that starts with a working credential discards any bootstrap Secret.
+#[test]
+fn a_bootstrap_secret_that_a_starting_agent_discards_too_early_is_put_back() {
+    let bed = bed();
+    let (mut rig, _agents) = (Rig::new(&bed, &[]), bed.agents());
+    rig.import("edge");
+    rig.restart();
+    bed.wait_for("edge", "Ready");
+    let (old, downstream) = (credential(&bed, "edge"), bed.downstream.clone());
+    rig.rule(move |_, call| {
+        if call.method == "DELETE" && call.path.contains("/secrets/fleet-agent?") {
+            downstream.delete("secrets", "edge/fleet-agent-bootstrap");
+        }
+        Fault::None
+    });
+    bed.edit("edge", json!({"redeployAgentGeneration": 1}));
+    bed.wait_for_history("edge", &["Reregister redeployAgentGeneration", "Reregister credential"]);
+    until("the old credential is retired", || !old.works());
+    assert!(credential(&bed, "edge").works());
+}
