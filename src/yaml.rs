@@ -33,17 +33,40 @@ impl From<Excess> for SyntaxError {
     }
 }
 
+/// The same structure, in a spelling that the streaming parser survives. It panics if a block scalar or
+/// an escape ends the text, and at a comma straight after a tag.
+fn padded(text: &str) -> String {
+    let mut padded = String::with_capacity(text.len() + 1);
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once(',') {
+        let word = before.rsplit([' ', '\n', '<']).next().unwrap_or_default();
+        let may_be_a_tag = word.contains('!') || word.ends_with('>');
+        // A colon and a space would start a value.
+        let gap = if word.ends_with(':') { "_ " } else { " " };
+        padded.extend([before, if may_be_a_tag { gap } else { "" }, ","]);
+        rest = after;
+    }
+    padded + rest + "\n"
+}
+
+/// The line and column after the last character.
+fn end_of(text: &str) -> (u64, u64) {
+    let last_line = text.rsplit('\n').next().unwrap_or_default();
+    (text.split('\n').count() as u64, last_line.chars().count() as u64 + 1)
+}
+
 /// serde_yaml takes quadratic time over deep nesting, and copies a text for each alias of it. So a
 /// streaming parser measures first.
 fn measure(text: &str, limit: Size) -> Result<(), SyntaxError> {
-    let mut parser = Parser::new();
-    parser.set_input(text.as_bytes());
+    let (padded, mut parser) = (padded(text), Parser::new());
+    parser.set_input(padded.as_bytes());
     let (mut total, mut anchors) = (Size::default(), HashMap::new());
     // The lists and maps that are open, each with its anchor and the total at its start.
     let mut open: Vec<(Option<String>, Size)> = Vec::new();
     loop {
         let event = parser.parse().map_err(|error| {
-            let (line, column) = error.problem_mark().map_or((1, 1), |at| (at.line + 1, at.column + 1));
+            let place = error.problem_mark().map_or((1, 1), |at| (at.line + 1, at.column + 1));
+            let (line, column) = place.min(end_of(text));
             SyntaxError(format!("{} at line {line} column {column}", error.problem()))
         })?;
         let size = match event.data {
@@ -160,6 +183,17 @@ mod tests {
         }
         assert!(parse(&format!("[{}0]", "0,".repeat(60_000))).unwrap_err().to_string().contains("50000 values"));
         assert_eq!(parse("a: &a [1]\nb: *a").unwrap()["b"][0], 1);
+    }
+
+    #[test]
+    fn text_that_would_panic_the_streaming_parser_is_read_or_refused() {
+        assert_eq!(parse("a: |\n  no line break").unwrap()["a"], "no line break");
+        assert_eq!(parse("[!!str, 'a!', b>, !<tag:yaml.org,2002:str>, c]").unwrap()[1], "a!");
+        assert_eq!(parse("a: b!:,c").unwrap()["a"], "b!:,c");
+        for text in ["a: \"\\", "[!tag, a]", "[!tag:, a]"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+        assert!(parse("a: 'b").unwrap_err().to_string().ends_with("at line 1 column 6"));
     }
 
     #[test]
