@@ -68,6 +68,7 @@ struct Cluster {
     may_register: bool,
     must_register: bool,
     has_moved: bool,
+    was_deleted: bool,
 }
 
 pub struct Model<'a> {
@@ -195,8 +196,8 @@ impl<'a> Model<'a> {
             Field::Env => json!({"agentEnvVars": [{"name": "SERIAL", "value": serial.to_string()}]}),
             Field::Tolerations => json!({"agentTolerations": [{"key": format!("k{serial}"), "operator": "Exists"}]}),
             Field::HostNetwork => json!({"hostNetwork": cluster.spec["hostNetwork"] != true}),
-            // A deleted Cluster leaves its agent, and its successor cannot know where.
-            Field::Namespace if cluster.is_deleted => return,
+            // A deleted Cluster leaves its agent, and a successor that has not yet taken it over cannot know where.
+            Field::Namespace if cluster.was_deleted => return,
             Field::Namespace => {
                 json!({"agentNamespace": namespaces(name)[usize::from(cluster.spec["agentNamespace"] == name)]})
             }
@@ -239,6 +240,7 @@ impl<'a> Model<'a> {
         self.cluster(name).is_deleted ^= true;
         if self.cluster(name).is_deleted {
             self.harm(name, 1, true);
+            self.cluster(name).was_deleted = true;
             bed.management.delete("clusters", &format!("{WORKSPACE}/{name}"));
         } else {
             bed.add_cluster(name, self.cluster(name).spec.clone());
