@@ -96,7 +96,12 @@ impl<'a> Observer<'a> {
         Ok(())
     }
 
-    /// A hint only says where to look. What is found there must prove to be this Cluster's.
+    async fn has_workload(&mut self, namespace: &str) -> Result<bool, RequestError> {
+        Ok(self.read(Kind::Deployment.named(namespace, names::AGENT)).await?
+            || self.read(Kind::StatefulSet.named(namespace, names::AGENT)).await?)
+    }
+
+    /// A hint only says where to look. What is found there must prove to be this Cluster's, or nobody's.
     async fn read_formers(&mut self, settings: &Settings, mut hints: Vec<String>) -> Result<(), RequestError> {
         hints.extend(self.live.agent(&settings.namespace).state().namespaces);
         let mut tried = vec![settings.namespace.value.clone()];
@@ -112,7 +117,11 @@ impl<'a> Observer<'a> {
                 .into_iter()
                 .chain(self.live.agent(&namespace).config_map().cloned())
                 .for_each(|proof| owner.insert(proof));
-            if owner.agent(&namespace).belongs_to(&settings.cluster, &settings.client_id) {
+            let former = owner.agent(&namespace);
+            let has_lost_its_proofs = former.config_map().is_none() && former.credential().is_none();
+            if former.belongs_to(&settings.cluster, &settings.client_id)
+                || (has_lost_its_proofs && self.has_workload(&namespace).await?)
+            {
                 self.read_agent(&namespace, false).await?;
                 hints.extend(self.live.agent(&namespace).state().namespaces);
                 self.live.former_namespaces.push(namespace);

@@ -166,6 +166,23 @@ fn a_namespace_move_ends_with_one_agent_even_if_the_operator_dies_halfway() {
 }
 
 #[test]
+fn a_namespace_move_removes_an_agent_that_has_lost_its_credential_and_its_config() {
+    let bed = bed();
+    let (operator, _agents) = running(&bed, &["first"], &[]);
+    drop(operator);
+    bed.downstream.delete("secrets", "first/fleet-agent");
+    bed.downstream.delete("configmaps", "first/fleet-agent");
+    bed.management.patch("clusters", &format!("{WORKSPACE}/first"), json!({"spec": {"agentNamespace": "second"}}));
+
+    let _operator = bed.operator(&[]);
+
+    until_equal(["second/fleet-agent"], || {
+        bed.downstream.list("deployments", "").iter().map(Json::key).collect::<Vec<_>>()
+    });
+    bed.wait_for_history("first", &["Reregister namespace"]);
+}
+
+#[test]
 fn a_priority_class_and_a_budget_come_change_and_go() {
     let bed = bed();
     let (_operator, agents) = running(&bed, &["edge"], &[]);
