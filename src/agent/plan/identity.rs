@@ -110,7 +110,8 @@ impl Comparison<'_> {
         let settings = self.settings();
         if self.agent.config_map().is_none() {
             let id = Kind::ConfigMap.id(&settings.key(crate::fleet::names::AGENT));
-            return plan.because(Update, "config", format!("{id} is missing"));
+            plan.because(Update, "config", format!("{id} is missing"));
+            return self.explain_start_settings(plan);
         }
         let live = self.agent.config();
         let has_credential = self.agent.credential().is_some();
@@ -119,20 +120,40 @@ impl Comparison<'_> {
             "" if has_credential => plan.because(Update, "clientID", "not in the agent's ConfigMap"),
             _ => plan.because(Reregister, "clientID", "differs from the one that the agent has"),
         }
-        match (live.text("/agentTLSMode"), settings.tls_mode.to_string()) {
-            (deployed, wanted) if deployed == wanted => {}
-            ("", _) => plan.because(Update, "agentTLSMode", "not in the agent's ConfigMap"),
-            (deployed, wanted) => plan.because(Reregister, "agentTLSMode", format!("{deployed} -> {wanted}")),
-        }
-        let deployed = live.text("/garbageCollectionInterval").parse().unwrap_or(GoDuration::ZERO);
-        let [deployed, wanted] = [deployed, *settings.garbage_collection_interval].map(effective_interval);
-        if deployed != wanted {
-            plan.because(Restart, "garbageCollectionInterval", format!("{deployed} -> {wanted}"));
-        }
+        self.explain_start_settings(plan);
         if !live["labels"].is_object() && !has_credential {
             plan.because(Restart, "labels", "the agent cannot register without the map in its ConfigMap");
         } else if json::or_null(live["labels"].clone()) != json::or_null(serde_json::json!(settings.labels)) {
             plan.because(Update, "labels", "the Cluster's labels changed");
+        }
+    }
+
+    /// The config that the agent started with. If its ConfigMap is lost, the Cluster's status has the same
+    /// keys. What that lacks too is taken to be as wanted.
+    pub(super) fn start_config(&self) -> Value {
+        if self.agent.config_map().is_some() {
+            return self.agent.config();
+        }
+        let (settings, status) = (self.settings(), self.situation.status);
+        let wanted = [
+            ("agentTLSMode", settings.tls_mode.to_string()),
+            ("garbageCollectionInterval", settings.garbage_collection_interval.to_string()),
+        ];
+        let recorded = |key: &str| status[key].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+        wanted.into_iter().map(|(key, wanted)| (key, recorded(key).unwrap_or(wanted))).collect()
+    }
+
+    fn explain_start_settings(&self, plan: &mut Plan) {
+        let (settings, config) = (self.settings(), self.start_config());
+        match (config.text("/agentTLSMode"), settings.tls_mode.to_string()) {
+            (deployed, wanted) if deployed == wanted => {}
+            ("", _) => plan.because(Update, "agentTLSMode", "not in the agent's ConfigMap"),
+            (deployed, wanted) => plan.because(Reregister, "agentTLSMode", format!("{deployed} -> {wanted}")),
+        }
+        let deployed = config.text("/garbageCollectionInterval").parse().unwrap_or(GoDuration::ZERO);
+        let [deployed, wanted] = [deployed, *settings.garbage_collection_interval].map(effective_interval);
+        if deployed != wanted {
+            plan.because(Restart, "garbageCollectionInterval", format!("{deployed} -> {wanted}"));
         }
     }
 

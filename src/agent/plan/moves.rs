@@ -122,7 +122,7 @@ impl Comparison<'_> {
             let fresh =
                 self.agent.credential().filter(|_| !self.situation.is_credential_revoked).map(|credential| Move {
                     credential: Digest::of(credential.token).to_string(),
-                    tls_mode: self.agent.config().text("/agentTLSMode").to_owned(),
+                    tls_mode: self.start_config().text("/agentTLSMode").to_owned(),
                     ca: before.ca.clone(),
                     ..Move::default()
                 });

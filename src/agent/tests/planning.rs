@@ -65,6 +65,23 @@ fn each_setting_calls_for_the_smallest_change() {
 }
 
 #[test]
+fn a_lost_config_map_hides_no_change_and_causes_no_restart() {
+    let record = json!({"agentTLSMode": "system-store", "garbageCollectionInterval": "0s"});
+    for (status, config, kind) in [
+        (&record, json!({}), ChangeKind::Update),
+        (&record, json!({"garbageCollectionInterval": "1h"}), ChangeKind::Restart),
+        (&record, json!({"agentTLSMode": "strict"}), ChangeKind::Reregister),
+        (&json!({}), json!({"agentTLSMode": "strict", "garbageCollectionInterval": "1h"}), ChangeKind::Update),
+    ] {
+        let mut world = settled();
+        world.live.remove(&ObjectId::of(&world.object(Kind::ConfigMap, "fleet-agent")));
+        json::merge(&mut world.status, status);
+        json::merge(&mut world.input.config, &config);
+        assert_eq!(world.plan().kind(), kind, "{config}");
+    }
+}
+
+#[test]
 fn the_url_in_the_secret_is_the_one_compared() {
     let mut input = Input::default();
     input.secret.url = "https://localhost:2".to_owned();

@@ -159,11 +159,12 @@ impl<'a> Model<'a> {
                 }
             }
             Event::Lose(name, resource, object) => {
-                self.harm(
-                    name,
-                    usize::from(!matches!(resource, "configmaps" | "networkpolicies")),
-                    resource == "secrets",
-                );
+                let may_restart = match resource {
+                    // It holds the record of a restart that the status may not have yet.
+                    "configmaps" => self.cluster(name).must_restart,
+                    other => other != "networkpolicies",
+                };
+                self.harm(name, usize::from(may_restart), resource == "secrets");
                 let namespace = self.cluster(name).spec.text("/agentNamespace");
                 let _ = bed.downstream.try_delete(resource, &format!("{namespace}/{object}"));
             }
