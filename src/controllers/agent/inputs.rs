@@ -320,6 +320,7 @@ impl<'a> Inputs<'a> {
             delivery: Digest::of_json(&delivery),
             import_token: self.import_token_sign(),
             check_in: cluster.check_in.map(|check_in| check_in.last_seen),
+            has_asked: !requests.is_empty(),
             has_credential_in_use: requests.iter().any(|request| caches.used_since(request, &namespace).is_some()),
             is_silent: self.is_silent(),
             has_turn: self.turn().is_some(),

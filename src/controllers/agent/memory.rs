@@ -181,6 +181,8 @@ pub struct Signs {
     pub delivery: Digest,
     pub import_token: Digest,
     pub check_in: Option<Timestamp>,
+    /// The agent has asked for a credential.
+    pub has_asked: bool,
     pub has_credential_in_use: bool,
     pub is_silent: bool,
     /// Others wait for this agent to prove itself.
@@ -234,6 +236,8 @@ const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(10 * 60);
 /// A pod that cannot start shows it within about this time.
 const FIRST_CHECK: Duration = Duration::from_secs(15);
+/// From an agent's request to well after its first check-in.
+const REGISTRATION: Duration = Duration::from_secs(60);
 
 impl Look {
     /// `interval` is `None` for a cluster that we cannot reach, where all there is to see is watched.
@@ -276,20 +280,19 @@ impl Look {
     }
 
     /// Takes in the current signs. Returns `false`, and keeps the old ones, if they call for a look.
-    pub fn still_holds(&mut self, new: Signs) -> bool {
+    pub fn still_holds(&mut self, new: Signs, interval: Option<Duration>) -> bool {
         let (old, verdict) = (&self.signs, &mut self.verdict);
         let is_settled = verdict.standing == Standing::UpToDate;
         let has_checked_in = new.check_in > old.check_in;
-        // A first check-in says all that a look would.
-        if is_settled
-            && !new.has_turn
-            && verdict.sighting.is_registering
-            && !verdict.has_leftovers
-            && has_checked_in
-            && new.has_credential_in_use
-        {
-            verdict.sighting = Sighting::default();
-            self.next = None;
+        if is_settled && !new.has_turn && verdict.sighting.is_registering && !verdict.has_leftovers {
+            if has_checked_in && new.has_credential_in_use {
+                // A first check-in says all that a look would.
+                verdict.sighting = Sighting::default();
+                self.next = None;
+            } else if new.has_asked && !old.has_asked && verdict.sighting.pod_trouble.is_none() {
+                // Its pod has started, which is what the first check was to find out.
+                self.next = Instant::now().checked_add(interval.unwrap_or(REGISTRATION).min(REGISTRATION));
+            }
         }
         let is_waiting_for_the_agent =
             verdict.has_leftovers || verdict.sighting.is_registering || (new.has_turn && !verdict.sighting.is_proven);
@@ -304,12 +307,35 @@ impl Look {
         if !is_outdated {
             // Fleet's main controller can write an old check-in back.
             self.signs = Signs { check_in: new.check_in.max(old.check_in), ..new };
+            self.next = self.next.or_else(|| Instant::now().checked_add(backoff::jittered(interval?)));
         }
         !is_outdated
     }
+}
 
-    /// Schedules the regular look, if nothing else is due.
-    pub fn or_after(&mut self, interval: Option<Duration>) {
-        self.next = self.next.or_else(|| Instant::now().checked_add(backoff::jittered(interval?)));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const INTERVAL: Option<Duration> = Some(Duration::from_secs(600));
+
+    /// An agent that was installed a while ago, and whose first check has come due.
+    fn overdue() -> Look {
+        let mut verdict = Verdict::from(Standing::UpToDate);
+        verdict.sighting.is_registering = true;
+        Look { next: Some(Instant::now()), ..Look::new(Signs::default(), verdict, None, INTERVAL) }
+    }
+
+    #[test]
+    fn an_agent_that_asks_for_a_credential_puts_its_first_check_off_once() {
+        let asking = Signs { has_asked: true, ..Signs::default() };
+        assert!(!overdue().still_holds(Signs::default(), INTERVAL));
+
+        let mut look = overdue();
+        assert!(look.still_holds(asking, INTERVAL));
+        assert!(look.next <= Instant::now().checked_add(REGISTRATION));
+
+        look.next = Some(Instant::now());
+        assert!(!look.still_holds(asking, INTERVAL));
     }
 }

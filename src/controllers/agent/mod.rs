@@ -198,9 +198,8 @@ impl Pass<'_> {
         }
         if let Some(last) = &mut memory.last
             && (!last.was_spared || context.agents.rivals_of(key).is_empty())
-            && last.still_holds(signs)
+            && last.still_holds(signs, interval)
         {
-            last.or_after(interval);
             return Ok(last.clone());
         }
 
