@@ -7,6 +7,7 @@ mod bundles;
 mod changes;
 mod chart;
 mod commands;
+mod costs;
 mod healing;
 mod holds;
 mod import;
