@@ -2,7 +2,7 @@
 WITH_TOOLS = TEST_BIN=$$(scripts/install-tools $@) && export TEST_BIN &&
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: demo test soak fuzz interop lint audit generate
+.PHONY: demo test bench soak fuzz interop lint audit generate
 
 demo:
 	cargo build --locked --workspace --bins --examples
@@ -10,6 +10,10 @@ demo:
 
 test:
 	$(WITH_TOOLS) cargo test --locked --workspace
+
+# docs/performance.md has its variables. Unlike in tests, each Kubernetes process gets every core.
+bench:
+	$(WITH_TOOLS) GOMAXPROCS=$$(nproc) cargo bench --locked --bench scale
 
 # The long runs of docs/reliability.md.
 soak: export CRASH_POINTS ?= 1000

@@ -36,6 +36,15 @@ impl Enrolment {
         Ok(Self { api, request, secret: format!("{}/c-{}", values.text("/systemRegistrationNamespace"), &hash[..61]) })
     }
 
+    /// Asks with the bootstrap Secret and the config in an agent's namespace.
+    pub fn as_agent(downstream: &Api, namespace: &str) -> Option<Self> {
+        let config =
+            yaml(downstream.try_get("configmaps", &format!("{namespace}/fleet-agent")).ok()?.text("/data/config"));
+        let bootstrap = downstream.try_get("secrets", &format!("{namespace}/fleet-agent-bootstrap")).ok()?;
+        let values: Value = bootstrap["data"].as_object()?.keys().map(|key| (key, bootstrap.secret(key))).collect();
+        Self::request(&values, config.text("/clientID"), &config["labels"]).ok()
+    }
+
     /// The credential Secret's `namespace/name`.
     pub fn secret(&self) -> &str {
         &self.secret

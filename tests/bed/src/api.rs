@@ -1,6 +1,9 @@
 //! A small blocking Kubernetes client that shares no code with the operator's.
 
-use std::time::Duration;
+use std::{
+    io::{BufRead as _, BufReader},
+    time::Duration,
+};
 
 use serde_json::{Value, json};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
@@ -55,8 +58,9 @@ fn path(resource: &str, key: &str) -> String {
     format!("{}/{name}", collection(resource, namespace))
 }
 
-fn resource_of(object: &Value) -> String {
-    let kind = object.text("/kind").to_lowercase();
+/// A kind's plural resource.
+pub fn resource_of(kind: &str) -> String {
+    let kind = kind.to_lowercase();
     kind.strip_suffix('y')
         .map_or_else(|| kind.clone() + if kind.ends_with('s') { "es" } else { "s" }, |stem| format!("{stem}ies"))
 }
@@ -150,9 +154,18 @@ impl Api {
         self.try_list(resource, scope).unwrap()
     }
 
+    /// The events of all namespaces, starting with what exists, until the connection ends.
+    pub fn watch(&self, resource: &str) -> impl Iterator<Item = Value> + use<> {
+        let url = format!("{}{}?watch=true&resourceVersion=0", self.server, collection(resource, ""));
+        let request = self.agent.get(url).header("Authorization", format!("Bearer {}", self.token));
+        let reply = request.config().timeout_global(None).build().call();
+        let lines = reply.into_iter().flat_map(|reply| BufReader::new(reply.into_body().into_reader()).lines());
+        lines.map_while(|line| serde_json::from_str(&line.ok()?).ok())
+    }
+
     /// The `apiVersion` may be left out.
     pub fn try_create(&self, mut object: Value) -> Result<Value, Refusal> {
-        let resource = resource_of(&object);
+        let resource = resource_of(object.text("/kind"));
         object["apiVersion"] = api_version(&resource).into();
         self.request("POST", &collection(&resource, object.namespace()), Some(&object))
     }
@@ -174,7 +187,9 @@ impl Api {
     #[track_caller]
     pub fn apply(&self, object: Value) -> Value {
         match self.try_create(object.clone()) {
-            Err(Refusal { status: 409, .. }) => self.patch(&resource_of(&object), &object.key(), object.clone()),
+            Err(Refusal { status: 409, .. }) => {
+                self.patch(&resource_of(object.text("/kind")), &object.key(), object.clone())
+            }
             result => result.unwrap(),
         }
     }

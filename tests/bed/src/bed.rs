@@ -44,7 +44,7 @@ fn operators_may(role: &str) -> Value {
 }
 
 /// The rights that the chart gives the operator, so that every test checks that they suffice.
-fn chart_rights() -> Vec<Value> {
+pub fn chart_rights() -> Vec<Value> {
     let mut helm = tool("helm4");
     helm.arg("template")
         .arg(project_file("charts/fleet-agent-operator"))

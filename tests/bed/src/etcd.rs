@@ -31,15 +31,23 @@ pub static ETCD: LazyLock<Etcd> = LazyLock::new(|| {
     Etcd { url, _process: process }
 });
 
+fn under(prefix: &str) -> Value {
+    json!({"key": base64(format!("{prefix}/")), "range_end": base64(format!("{prefix}0"))})
+}
+
 impl Etcd {
     fn call(&self, path: &str, body: Value) -> Value {
         Api::plain(&self.url).request("POST", &format!("/v3/kv/{path}"), Some(&body)).unwrap()
     }
 
     pub fn keys(&self, prefix: &str) -> BTreeSet<String> {
-        let range =
-            json!({"key": base64(format!("{prefix}/")), "range_end": base64(format!("{prefix}0")), "keys_only": true});
+        let mut range = under(prefix);
+        range["keys_only"] = true.into();
         self.call("range", range).items("/kvs").iter().map(|entry| entry.decoded("/key")).collect()
+    }
+
+    pub fn delete_all(&self, prefix: &str) {
+        self.call("deleterange", under(prefix));
     }
 
     pub fn delete(&self, keys: &[&String]) {

@@ -83,10 +83,17 @@ impl Fleet {
         [Process::start("fleet-controller", &mut command()), Process::start("fleet-cleanup", command().arg("cleanup"))]
     }
 
-    /// The container that the operator replaces. Its requests to the management cluster are those of user `fleet`.
+    /// The container that the operator replaces.
+    pub fn agent_management_as(&self, bed: &Bed, user: &str) -> Command {
+        let mut command = self.command("fleetcontroller", &bed.management, &bed.management.user(user));
+        command.arg("agentmanagement");
+        command
+    }
+
+    /// The same as user `fleet`, and quick to take over a Lease.
     pub fn agent_management_command(&self, bed: &Bed) -> Command {
-        let mut command = self.command("fleetcontroller", &bed.management, &bed.management.user("fleet"));
-        command.arg("agentmanagement").envs([
+        let mut command = self.agent_management_as(bed, "fleet");
+        command.envs([
             ("CATTLE_ELECTION_LEASE_DURATION", "12s"),
             ("CATTLE_ELECTION_RENEW_DEADLINE", "9s"),
             ("CATTLE_ELECTION_RETRY_PERIOD", "1s"),

@@ -15,7 +15,7 @@ use std::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::{Api, Credential, Enrolment, Json, yaml};
+use crate::{Api, Credential, Enrolment, Json};
 
 /// Called again and again, and dropped when its pod goes.
 type Agent = Box<dyn FnMut()>;
@@ -204,13 +204,11 @@ impl Simulation {
     }
 
     fn start(&self) -> Option<Stage> {
-        let config = yaml(self.read("configmaps", "fleet-agent")?.text("/data/config"));
+        self.read("configmaps", "fleet-agent")?;
         if let Some(stored) = self.read("secrets", "fleet-agent").filter(|it| Credential::from_secret(it).works()) {
             return Some(self.run_with(&stored));
         }
-        let bootstrap = self.read("secrets", "fleet-agent-bootstrap")?;
-        let values: Value = bootstrap["data"].as_object()?.keys().map(|key| (key, bootstrap.secret(key))).collect();
-        let enrolment = Enrolment::request(&values, config.text("/clientID"), &config["labels"]).ok()?;
+        let enrolment = Enrolment::as_agent(&self.api, &self.namespace)?;
         Some(Stage::Registering(enrolment, Instant::now() + Duration::from_secs(20)))
     }
 }

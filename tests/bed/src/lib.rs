@@ -18,9 +18,9 @@ mod snapshot;
 mod wait;
 
 pub use agent::{Credential, Enrolment};
-pub use api::{Api, Refusal};
+pub use api::{Api, Refusal, resource_of};
 pub use audit::{Audit, Request};
-pub use bed::{Bed, IMAGE, REGISTRATION, SYSTEM, WORKSPACE};
+pub use bed::{Bed, IMAGE, REGISTRATION, SYSTEM, WORKSPACE, chart_rights};
 pub use certificates::unrelated_ca;
 pub use fleet::Fleet;
 pub use json::{Json, base64, documents, merge, yaml};

@@ -45,6 +45,17 @@ impl Deref for Plane {
     }
 }
 
+/// Many planes can follow each other on the one etcd.
+impl Drop for Plane {
+    fn drop(&mut self) {
+        self.stop_controllers();
+        self.stop_server();
+        if !std::thread::panicking() {
+            ETCD.delete_all(&self.prefix);
+        }
+    }
+}
+
 impl Plane {
     /// `objects` are there from the start, and after each [`Plane::reset`].
     pub fn start(objects: &[Value]) -> Self {

@@ -46,7 +46,7 @@ pub fn tool(name: &str) -> Command {
     command.env("GOGC", "400");
     // A dozen of them share the cores, so their idle threads would spin on each other's time.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    command.env("GOMAXPROCS", cores.div_ceil(2).to_string());
+    command.env("GOMAXPROCS", std::env::var("GOMAXPROCS").unwrap_or_else(|_| cores.div_ceil(2).to_string()));
     command
 }
 
@@ -94,6 +94,17 @@ impl Process {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         let mut words = status.lines().find(|found| found.starts_with(line)).unwrap().split_whitespace();
         words.nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+
+    pub fn forget_peak_memory(&self) {
+        fs::write(format!("/proc/{}/clear_refs", self.pid()), "5").unwrap();
+    }
+
+    /// User and system time so far, to a hundredth of a second.
+    pub fn cpu_seconds(&self) -> f64 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        let after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();
+        after_name.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
     }
 
     pub fn open_files(&self) -> usize {

@@ -1,0 +1,169 @@
+//! The work that each manager is given, and when it counts as done.
+
+use std::{
+    net::TcpListener,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use bed::{Api, Fault, Proxy, WORKSPACE, until};
+use serde_json::json;
+
+use crate::{
+    meter::{Meter, Outcome},
+    report::Contender,
+    stage::{Stage, in_parallel, names},
+};
+
+pub const IMPORT: &str = "import";
+pub const RESTART: &str = "restart";
+pub const ONE_CHANGE: &str = "one Cluster's change";
+pub const DEAD: &str = "import with a fifth dead";
+pub const LEAN: &str = "import with no unrelated Secrets";
+pub const P99: &str = "p99 seconds";
+
+const NEXT_VERSION: &str = "v0.16.2";
+const CHANGES: usize = 100;
+const PROXY_DELAY: Duration = Duration::from_millis(100);
+const CHECKS_PER_SECOND: usize = 10;
+/// At the default `--repair-interval`.
+const CHECKS_PER_DAY: f64 = 24.0 * 6.0;
+
+pub fn lifecycle(stage: &mut Stage, count: usize) -> Vec<Outcome> {
+    let names = names(count);
+    let mut outcomes = vec![import(stage, count, IMPORT)];
+    if names.iter().all(|name| stage.agents().get(name).is_some()) {
+        outcomes.extend([restart(stage), check_ins(stage, &names), new_image(stage, &names)]);
+        outcomes.push(single_changes(stage, &names[..count.min(CHANGES)]));
+        outcomes.extend((stage.contender == Contender::Ours).then(|| repair_loop(stage, count)));
+    }
+    outcomes
+}
+
+/// Lets the manager come to rest, so that what it does after `ended` is counted too.
+fn finish(stage: &Stage, meter: &Meter, workload: &'static str, ended: Option<Instant>) -> Outcome {
+    let ended = ended.filter(|_| stage.wait_for_rest().is_some());
+    meter.finish(workload, stage.manager.as_ref(), ended)
+}
+
+/// Returns when the last cluster had its credential and its Bundle, after waiting for their check-ins too.
+pub fn wait_for_import(stage: &mut Stage, names: &[String]) -> Option<Instant> {
+    let bundled = stage.wait_for_all("Bundles", names, |stage, name| stage.bundle_has_had(name, ""))?;
+    stage.wait_for_all("agents", names, |stage, name| stage.agents().get(name)?.checked_in)?;
+    names.iter().filter_map(|name| Some(stage.agents().get(name)?.registered)).chain([bundled]).max()
+}
+
+pub fn import(stage: &mut Stage, count: usize, workload: &'static str) -> Outcome {
+    stage.add_clusters(&names(count), &stage.bed.downstream.user("operator"));
+    let meter = stage.launch();
+    let ended = wait_for_import(stage, &names(count));
+    finish(stage, &meter, workload, ended)
+}
+
+/// As many healthy clusters as in a plain import, with a dead one after every fourth.
+pub fn import_among_the_dead(stage: &mut Stage, count: usize) -> Outcome {
+    let silence = TcpListener::bind("127.0.0.1:0").unwrap();
+    let downstream = stage.bed.downstream.user("operator");
+    let server = Api::new(&format!("https://{}", silence.local_addr().unwrap()), &downstream.ca, &downstream.token);
+    let dead: Vec<String> = names(count).iter().step_by(4).map(|name| format!("{name}-dead")).collect();
+    stage.add_clusters(&dead, &server);
+    stage.add_clusters(&names(count), &downstream);
+    let meter = stage.launch();
+    let ended = wait_for_import(stage, &names(count));
+    // Nobody rests while there are dead clusters to try again.
+    meter.finish(DEAD, stage.manager.as_ref(), ended)
+}
+
+/// The proxy refuses until each cluster could have been tried, and then answers them all, slowly.
+pub fn reconnect(stage: &mut Stage, count: usize) -> Outcome {
+    let proxy = Proxy::start(&stage.bed.downstream.user("operator"), "/k8s/clusters/all");
+    proxy.always(Fault::Refuse(503));
+    stage.add_clusters(&names(count), &proxy.api());
+    stage.launch();
+    bed::within(Duration::from_secs(600), "each cluster is refused", || proxy.connections() >= count);
+
+    let (meter, most) = (stage.meter(), Arc::new(AtomicUsize::new(0)));
+    let (waiting, most_so_far) = (AtomicUsize::new(0), most.clone());
+    proxy.rule(move |_| {
+        most_so_far.fetch_max(waiting.fetch_add(1, Relaxed) + 1, Relaxed);
+        std::thread::sleep(PROXY_DELAY);
+        waiting.fetch_sub(1, Relaxed);
+        Fault::None
+    });
+    let ended = wait_for_import(stage, &names(count));
+    let mut outcome = finish(stage, &meter, "reconnect behind a slow proxy", ended);
+    outcome.add("most requests in the proxy at once", most.load(Relaxed) as f64);
+    outcome
+}
+
+fn restart(stage: &mut Stage) -> Outcome {
+    let meter = stage.launch();
+    let ended = stage.wait_for_rest();
+    meter.finish(RESTART, stage.manager.as_ref(), ended)
+}
+
+fn check_ins(stage: &Stage, names: &[String]) -> Outcome {
+    let (meter, agents) = (stage.meter(), stage.agents());
+    in_parallel(names, |name| {
+        until("the agent checks in", || agents.get(name).is_some_and(|agent| agent.credential.check_in(name)));
+    });
+    finish(stage, &meter, "a check-in from each", Some(Instant::now()))
+}
+
+/// As in an upgrade of Fleet's chart, the manager restarts. Fleet would not notice the image otherwise.
+fn new_image(stage: &mut Stage, names: &[String]) -> Outcome {
+    stage.manager = None;
+    let image = format!("rancher/fleet-agent:{NEXT_VERSION}");
+    stage.bed.configure(json!({"agentImage": image}));
+    stage.bed.fleet_deployment(NEXT_VERSION, json!({}), json!(null));
+    let meter = stage.launch();
+    let ended = stage.wait_for_all("new Bundles", names, |stage, name| stage.bundle_has_had(name, &image));
+    finish(stage, &meter, "an image change for all", ended)
+}
+
+/// One after another, each timed from the edit until the downstream Deployment has it.
+fn single_changes(stage: &mut Stage, names: &[String]) -> Outcome {
+    let (meter, variable) = (stage.meter(), "CHANGED");
+    let mut change = |name: &String| {
+        let (started, edit) = (Instant::now(), json!({"spec": {"agentEnvVars": [{"name": variable, "value": "1"}]}}));
+        stage.bed.management.patch("clusters", &format!("{WORKSPACE}/{name}"), edit);
+        let arrived = stage.wait_for_all("the change", std::slice::from_ref(name), |stage, name| {
+            stage.agents().deployments.has_had(&format!("{name}/fleet-agent"), variable)
+        })?;
+        Some(arrived.duration_since(started).as_secs_f64())
+    };
+    let mut delays: Vec<f64> = names.iter().map_while(&mut change).collect();
+    delays.sort_by(f64::total_cmp);
+    let mut outcome = finish(stage, &meter, ONE_CHANGE, (delays.len() == names.len()).then(Instant::now));
+    for (figure, percent) in [("median seconds", 50), (P99, 99)] {
+        if let Some(delay) = delays.get((names.len() * percent).div_ceil(100) - 1) {
+            outcome.add(figure, *delay);
+        }
+    }
+    outcome
+}
+
+/// Fleet has no such loop.
+fn repair_loop(stage: &mut Stage, count: usize) -> Outcome {
+    let interval = Duration::from_secs(count.div_ceil(CHECKS_PER_SECOND) as u64);
+    // A check ends with the pods.
+    let checks = |outcome: &Outcome| outcome.get("downstream: list pods");
+    let round = |meter: Meter, stage: &Stage| {
+        bed::within(interval * 10 + Duration::from_secs(90), "each agent could have been checked", || {
+            std::thread::sleep(interval);
+            let outcome = meter.finish("the repair loop", stage.manager.as_ref(), Some(Instant::now()));
+            (checks(&outcome) >= count as f64).then_some(outcome)
+        })
+    };
+    // The first round has the reads of the start among it.
+    round(stage.launch_with(interval), stage);
+    let mut outcome = round(stage.meter(), stage);
+    for side in ["management", "downstream"] {
+        let per_day = outcome.get(&format!("{side}: all")) / checks(&outcome) * CHECKS_PER_DAY;
+        outcome.add(&format!("{side} requests per cluster and day"), per_day);
+    }
+    outcome
+}
