@@ -73,7 +73,9 @@ fn main() {
         (&bed.management, "-n fleet-default get events"),
         (&bed.downstream, "-n edge get deployment,pods,secrets"),
     ] {
-        println!("{} {arguments}", format!("{:?}", kubectl(plane)).replace('"', ""));
+        let command = kubectl(plane);
+        let words = std::iter::once(command.get_program()).chain(command.get_args());
+        println!("{} {arguments}", words.collect::<Vec<_>>().join(" ".as_ref()).display());
     }
     println!("curl {}/metrics", operator.http.server);
     if std::io::stdin().is_terminal() {
