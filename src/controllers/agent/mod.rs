@@ -291,6 +291,10 @@ impl Pass<'_> {
             return Ok(());
         }
         let status = publish::cluster_status(context, cluster, progress, &mut self.memory).await;
+        // Whoever waits for the report then reads the Cluster. A conflict soon passes, but other failures may not.
+        if status.as_ref().is_err_and(RequestError::is_conflict) {
+            return status;
+        }
         publish::fleet_agent(context, cluster, findings, &mut self.memory).await.and(status)
     }
 }

@@ -1,5 +1,10 @@
 //! The operator acts on an old view, or loses a reply.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
 use super::rig::Rig;
 use crate::support::*;
 
@@ -46,4 +51,33 @@ fn a_bootstrap_secret_that_a_starting_agent_discards_too_early_is_put_back() {
     bed.wait_for_history("edge", &["Reregister redeployAgentGeneration", "Reregister credential"]);
     until("the old credential is retired", || !old.works());
     assert!(credential(&bed, "edge").works());
+}
+
+/// Scripts wait for the FleetAgent, and then read the Cluster.
+#[test]
+fn the_report_waits_for_a_conflict_on_the_clusters_status_but_for_no_other_failure() {
+    let bed = bed();
+    let (mut rig, _agents) = (Rig::new(&bed, &[]), bed.agents());
+    rig.import("edge");
+    rig.restart();
+    bed.wait_for("edge", "Ready");
+    let refuse_status = |code| {
+        let refusals = Arc::new(AtomicUsize::default());
+        let counted = refusals.clone();
+        rig.rule(move |_, call| match call.is_write() && call.path.contains("/clusters/edge/status") {
+            true => {
+                counted.fetch_add(1, Ordering::Relaxed);
+                Fault::Refuse(code)
+            }
+            false => Fault::None,
+        });
+        refusals
+    };
+    let conflicts = refuse_status(409);
+    bed.management.patch("clusters", "fleet-default/edge", json!({"spec": {"kubeConfigSecret": "absent"}}));
+    until("it tries again", || conflicts.load(Ordering::Relaxed) >= 2);
+    assert_eq!(bed.report("edge").condition("Ready")["status"], "True");
+
+    refuse_status(500);
+    until_equal(json!("False"), || bed.report("edge").condition("Ready")["status"].clone());
 }
