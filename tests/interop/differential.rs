@@ -102,9 +102,9 @@ fn clusters() -> Vec<(String, Value)> {
     .into()
 }
 
-/// Fleet can be quiet for up to a minute before it tries again.
+/// Fleet's first try fails for a Cluster with a disruption budget, and each try can wait a minute for its Bundle.
 fn wait_for_import(bed: &Bed, name: &str) {
-    until(&format!("{name} is imported"), || {
+    within(Duration::from_secs(300), &format!("{name} is imported"), || {
         let cluster = bed.cluster(name);
         let is_deployed = cluster.at("/status/agentDeployedGeneration").is_number()
             && cluster.at("/status/agentConfigChanged") != true;
