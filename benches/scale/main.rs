@@ -31,15 +31,23 @@ enum Suite {
     Dead,
     Lean,
     Proxy,
+    /// The first half of the lifecycle, for sizes at which the whole takes too long.
+    Import,
 }
 
-const SUITES: [(&str, Suite); 4] =
-    [("lifecycle", Suite::Lifecycle), ("dead", Suite::Dead), ("lean", Suite::Lean), ("proxy", Suite::Proxy)];
+const SUITES: [(&str, Suite); 5] = [
+    ("lifecycle", Suite::Lifecycle),
+    ("dead", Suite::Dead),
+    ("lean", Suite::Lean),
+    ("proxy", Suite::Proxy),
+    ("import", Suite::Import),
+];
 
 pub struct Options {
     sizes: Vec<usize>,
     repeats: usize,
     suites: Vec<Suite>,
+    contenders: Vec<Contender>,
     proxied_clusters: usize,
     unrelated_secrets: usize,
     fleet: Option<Fleet>,
@@ -63,17 +71,27 @@ fn counts(variable: &str, default: &str) -> Result<Vec<usize>, String> {
     words(variable, default).iter().map(|word| count(word).ok_or_else(invalid)).collect()
 }
 
+/// All of them, unless the variable names some.
+fn chosen<T: Copy>(variable: &str, choices: &[(&str, T)]) -> Result<Vec<T>, String> {
+    let all = choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" ");
+    let choice = |word: &String| {
+        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
+        found.map(|(_, choice)| *choice).ok_or(format!("{variable} names {word}, which is not one of: {all}"))
+    };
+    words(variable, &all).iter().map(choice).collect()
+}
+
 impl Options {
     fn full() -> Result<Self, String> {
-        let all = SUITES.map(|(name, _)| name).join(" ");
-        let suite = |word: &String| {
-            let found = SUITES.iter().find(|(name, _)| name == word);
-            found.map(|(_, suite)| *suite).ok_or(format!("ONLY names {word}, which is not one of: {all}"))
-        };
+        let mut suites = chosen("ONLY", &SUITES)?;
+        if suites.contains(&Suite::Lifecycle) {
+            suites.retain(|suite| *suite != Suite::Import);
+        }
         Ok(Self {
             sizes: counts("CLUSTERS", "100 1000")?,
             repeats: counts("REPEATS", "3")?[0],
-            suites: words("ONLY", &all).iter().map(suite).collect::<Result<_, _>>()?,
+            suites,
+            contenders: chosen("CONTENDERS", &Contender::ALL.map(|contender| (contender.name(), contender)))?,
             proxied_clusters: 400,
             unrelated_secrets: 5000,
             fleet: env::var_os("FLEET_BIN").map(|_| Fleet::version(FLEET_VERSION)),
@@ -89,7 +107,8 @@ impl Options {
         Self {
             sizes: vec![4],
             repeats: 1,
-            suites: SUITES.map(|(_, suite)| suite).into(),
+            suites: vec![Suite::Lifecycle, Suite::Dead, Suite::Lean, Suite::Proxy],
+            contenders: Contender::ALL.into(),
             proxied_clusters: 2,
             unrelated_secrets: 2,
             fleet: None,
@@ -105,8 +124,9 @@ impl Options {
         let mut runs = Vec::new();
         for (repeat, &suite) in (0..self.repeats).flat_map(|repeat| self.suites.iter().map(move |it| (repeat, it))) {
             let mut contenders = vec![Contender::Ours];
-            contenders.extend((suite == Suite::Lifecycle).then_some(Contender::Floor));
+            contenders.extend(matches!(suite, Suite::Lifecycle | Suite::Import).then_some(Contender::Floor));
             contenders.extend(self.fleet.as_ref().map(|_| Contender::Fleet));
+            contenders.retain(|contender| self.contenders.contains(contender));
             if repeat % 2 == 1 {
                 contenders.reverse();
             }
@@ -134,6 +154,7 @@ fn measure(options: &Options) -> Report {
         let results = match (suite, &script) {
             (_, Some(script)) if run.contender == Contender::Floor => vec![script.replay(&mut stage, run.clusters)],
             (Suite::Lifecycle, _) => workloads::lifecycle(&mut stage, run.clusters),
+            (Suite::Import, _) => workloads::import_and_restart(&mut stage, run.clusters),
             (Suite::Dead, _) => vec![workloads::import_among_the_dead(&mut stage, run.clusters)],
             (Suite::Lean, _) => vec![workloads::import(&mut stage, run.clusters, workloads::LEAN)],
             (Suite::Proxy, _) => vec![workloads::reconnect(&mut stage, run.clusters)],

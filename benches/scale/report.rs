@@ -39,7 +39,8 @@ pub type Measure<'a> = (Contender, &'a str, &'a str);
 /// A workload and figure of ours, what it is divided by, and the most that it should be.
 type Target = (&'static str, &'static str, Option<(Contender, &'static str)>, f64);
 
-const TARGETS: [Target; 8] = [
+const TARGETS: [Target; 9] = [
+    (IMPORT, PEAK, None, 128.0),
     (IMPORT, PEAK, Some((Contender::Fleet, IMPORT)), 0.1),
     (IMPORT, CPU, Some((Contender::Fleet, IMPORT)), 0.2),
     (IMPORT, SECONDS, Some((Contender::Fleet, IMPORT)), 1.0 / 3.0),
@@ -110,8 +111,9 @@ impl Report {
 
     pub fn add(&mut self, run: Run, outcomes: Vec<Outcome>) {
         for outcome in outcomes {
-            let [seconds, requests] = [SECONDS, REQUESTS].map(|figure| rounded(outcome.get(figure)));
-            println!("  {}: {seconds} seconds, {requests} requests", outcome.workload);
+            let known = [SECONDS, CPU, PEAK, REQUESTS].into_iter().filter(|name| outcome.figures.contains_key(*name));
+            let figures: Vec<String> = known.map(|name| format!("{} {name}", rounded(outcome.get(name)))).collect();
+            println!("  {}: {}", outcome.workload, figures.join(", "));
             self.results.push((run, outcome));
         }
     }

@@ -32,13 +32,27 @@ const CHECKS_PER_SECOND: usize = 10;
 /// At the default `--repair-interval`.
 const CHECKS_PER_DAY: f64 = 24.0 * 6.0;
 
-pub fn lifecycle(stage: &mut Stage, count: usize) -> Vec<Outcome> {
-    let names = names(count);
+fn has_all_agents(stage: &Stage, count: usize) -> bool {
+    names(count).iter().all(|name| stage.agents().get(name).is_some())
+}
+
+pub fn import_and_restart(stage: &mut Stage, count: usize) -> Vec<Outcome> {
     let mut outcomes = vec![import(stage, count, IMPORT)];
-    if names.iter().all(|name| stage.agents().get(name).is_some()) {
-        outcomes.extend([restart(stage), check_ins(stage, &names), new_image(stage, &names)]);
+    if has_all_agents(stage, count) {
+        outcomes.extend([restart(stage), check_ins(stage, &names(count))]);
+    }
+    outcomes
+}
+
+pub fn lifecycle(stage: &mut Stage, count: usize) -> Vec<Outcome> {
+    let (mut outcomes, names) = (import_and_restart(stage, count), names(count));
+    if has_all_agents(stage, count) {
+        outcomes.push(new_image(stage, &names));
         outcomes.push(single_changes(stage, &names[..count.min(CHANGES)]));
-        outcomes.extend((stage.contender == Contender::Ours).then(|| repair_loop(stage, count)));
+        // A check costs the same at any size.
+        if stage.contender == Contender::Ours && stage.options.sizes.iter().min() == Some(&count) {
+            outcomes.push(repair_loop(stage, count));
+        }
     }
     outcomes
 }
@@ -51,8 +65,9 @@ fn finish(stage: &Stage, meter: &Meter, workload: &'static str, ended: Option<In
 
 /// Returns when the last cluster had its credential and its Bundle, after waiting for their check-ins too.
 pub fn wait_for_import(stage: &mut Stage, names: &[String]) -> Option<Instant> {
-    let bundled = stage.wait_for_all("Bundles", names, |stage, name| stage.bundle_has_had(name, ""))?;
     stage.wait_for_all("agents", names, |stage, name| stage.agents().get(name)?.checked_in)?;
+    // Only now, because Fleet deletes a cluster's first Bundle when it imports the cluster.
+    let bundled = stage.wait_for_all("Bundles", names, |stage, name| stage.bundle_has_had(name, ""))?;
     names.iter().filter_map(|name| Some(stage.agents().get(name)?.registered)).chain([bundled]).max()
 }
 

@@ -43,7 +43,7 @@ pub fn tool(name: &str) -> Command {
     assert!(dir.join(name).exists(), "{name} is not in {}. Run scripts/install-tools.", dir.display());
     let mut command = Command::new(dir.join(name));
     // Go programs, which would spend much of a short life collecting garbage.
-    command.env("GOGC", "400");
+    command.env("GOGC", std::env::var("GOGC").unwrap_or_else(|_| "400".to_owned()));
     // A dozen of them share the cores, so their idle threads would spin on each other's time.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     command.env("GOMAXPROCS", std::env::var("GOMAXPROCS").unwrap_or_else(|_| cores.div_ceil(2).to_string()));
