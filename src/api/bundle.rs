@@ -1,8 +1,9 @@
 //! Fleet's Bundle and BundleDeployment, as far as they deliver the agent.
 
+use arcstr::ArcStr;
 use serde::Deserialize;
 
-use super::{Key, RawObject};
+use super::{Key, RawObject, pool};
 use crate::{
     digest::Digest,
     fleet::{keys, names, objectset},
@@ -14,7 +15,7 @@ pub struct AgentBundle {
     pub uid: Box<str>,
     pub cluster: Key,
     pub spec: Digest,
-    pub agent_namespace: Box<str>,
+    pub agent_namespace: ArcStr,
     pub is_deleting: bool,
 }
 
@@ -31,9 +32,9 @@ impl AgentBundle {
         let cluster = if names::agent_bundle(target) == key.name() { target } else { from_name };
         Some(Self {
             uid: raw.uid().into(),
-            cluster: key.sibling(cluster),
+            cluster: key.sibling(cluster).shared(),
             spec: Digest::of_json(&spec),
-            agent_namespace: spec.text("/defaultNamespace").into(),
+            agent_namespace: pool::shared(spec.text("/defaultNamespace")),
             is_deleting: raw.is_deleting(),
         })
     }

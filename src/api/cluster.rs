@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
+use arcstr::ArcStr;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::{Key, Kind, RawObject};
+use super::{Key, Kind, RawObject, pool};
 use crate::{
     fleet::{
         gojson::{self, Field, Presence::IfNotEmpty, Presence::IfSet, Type},
@@ -44,7 +45,7 @@ const FOREIGN_STATUS: [&str; 3] = ["summary", "resourceCounts", "display"];
 #[derive(Clone, Debug)]
 pub struct Cluster {
     pub key: Key,
-    pub uid: Box<str>,
+    pub uid: ArcStr,
     pub revision: u64,
     pub generation: i64,
     pub created: Timestamp,
@@ -55,8 +56,8 @@ pub struct Cluster {
     pub has_repairs_off: bool,
     pub labels: BTreeMap<String, String>,
     /// The token that a self-registered Cluster is bound to.
-    pub registered_token: Option<Box<str>>,
-    pub client_id: Box<str>,
+    pub registered_token: Option<ArcStr>,
+    pub client_id: ArcStr,
     /// Set for imported Clusters, absent for self-registered ones.
     pub kubeconfig_secret: Option<Key>,
     /// `status.namespace`, empty until it is assigned. The agent can write it, so it is only a claim.
@@ -110,12 +111,12 @@ impl Cluster {
         let secret_namespace = Some(spec.text("/kubeConfigSecretNamespace")).filter(|name| !name.is_empty());
         let kubeconfig_secret = Some(spec.text("/kubeConfigSecret"))
             .filter(|name| !name.is_empty())
-            .map(|name| Key::new(secret_namespace.unwrap_or(key.namespace()), name));
+            .map(|name| Key::new(secret_namespace.unwrap_or(key.namespace()), name).shared());
         let known: Map<String, Value> =
             SPEC_FIELDS.iter().map(|field| (field.0.to_owned(), spec[field.0].clone())).collect();
         let canonical = gojson::canonical(&known.into(), &Type::Struct(SPEC_FIELDS));
         Self {
-            uid: raw.uid().into(),
+            uid: pool::shared(raw.uid()),
             revision: raw.revision(),
             generation: raw.metadata.generation.unwrap_or_default(),
             created: raw.created(),
@@ -125,8 +126,8 @@ impl Cluster {
             is_held: raw.annotation(HOLD_ANNOTATION) == Some("true"),
             has_repairs_off: raw.annotation(REPAIR_ANNOTATION) == Some("false"),
             labels: raw.metadata.labels.clone().unwrap_or_default(),
-            registered_token: raw.annotation(keys::REGISTERED_TOKEN).map(Box::from),
-            client_id: spec.text("/clientID").into(),
+            registered_token: raw.annotation(keys::REGISTERED_TOKEN).map(pool::shared),
+            client_id: pool::shared(spec.text("/clientID")),
             kubeconfig_secret,
             namespace: status.text("/namespace").into(),
             check_in,

@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use arcstr::ArcStr;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, RawObject};
+use super::{Kind, RawObject, pool};
 use crate::digest::Digest;
 
 pub const READY: &str = "Ready";
 pub const DEPLOYED: &str = "Deployed";
 pub const HEALTHY: &str = "Healthy";
+const CONDITIONS: [&str; 3] = [READY, DEPLOYED, HEALTHY];
 
 /// There is nothing to set: edit the Cluster of the same name.
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -149,14 +151,14 @@ pub struct ChangeReason {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReportSummary {
     pub uid: Box<str>,
-    pub cluster_uid: Box<str>,
+    pub cluster_uid: ArcStr,
     pub conditions: Digest,
     pub settings: Digest,
     pub applied: Digest,
     pub applied_digest: Option<Digest>,
-    pub applied_namespace: Box<str>,
+    pub applied_namespace: ArcStr,
     /// The applied URL and CA.
-    pub endpoint: [Box<str>; 2],
+    pub endpoint: [ArcStr; 2],
     pub registration: Option<Digest>,
     pub shared: Option<Digest>,
     pub checkin_period: std::time::Duration,
@@ -164,9 +166,16 @@ pub struct ReportSummary {
     pub turn: Option<Box<Turn>>,
     pub work_deadline: Option<jiff::Timestamp>,
     pub repairs: Option<Box<Streak>>,
-    /// The reason of the Ready condition.
-    pub state: Box<str>,
-    pub deployed_reason: Box<str>,
+    /// In the order of [`CONDITIONS`].
+    marks: [Mark; 3],
+}
+
+/// A condition without its message. It is blank if there is no such condition.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Mark {
+    status: ArcStr,
+    reason: ArcStr,
+    since: jiff::Timestamp,
 }
 
 /// Repairs of the same thing, one after another.
@@ -193,17 +202,21 @@ fn streak(changes: &[Change]) -> Option<Streak> {
 impl ReportSummary {
     pub fn from_raw(raw: &RawObject) -> Self {
         let status: FleetAgentStatus = RawObject::lenient(&raw.status);
-        let reason = |of: &str| status.condition(of).map(|c| c.reason.as_str().into()).unwrap_or_default();
+        let mark = |condition: &Condition| Mark {
+            status: pool::shared(&condition.status),
+            reason: pool::shared(&condition.reason),
+            since: condition.last_transition_time.0,
+        };
         let applied = status.applied.clone().unwrap_or_default();
         Self {
             uid: raw.uid().into(),
-            cluster_uid: raw.owner(Kind::Cluster).map(|owner| owner.uid.as_str().into()).unwrap_or_default(),
+            cluster_uid: raw.owner(Kind::Cluster).map(|owner| pool::shared(&owner.uid)).unwrap_or_default(),
             conditions: conditions_digest(&status.conditions),
             settings: digest(&status.details),
             applied: digest(&applied),
             applied_digest: Digest::parse(&applied.digest),
-            applied_namespace: applied.namespace.into(),
-            endpoint: [applied.api_server_url.into(), applied.api_server_ca.into()],
+            applied_namespace: pool::shared(&applied.namespace),
+            endpoint: [&applied.api_server_url, &applied.api_server_ca].map(|text| pool::shared(text)),
             registration: applied.registration.as_deref().and_then(Digest::parse),
             shared: applied.shared.as_deref().and_then(Digest::parse),
             checkin_period: std::time::Duration::from_secs(applied.checkin_seconds.try_into().unwrap_or_default()),
@@ -215,9 +228,29 @@ impl ReportSummary {
                 .filter(|hold| hold.reason == "WorkInProgress")
                 .and_then(|hold| Some(hold.until.as_ref()?.0)),
             repairs: streak(&status.changes).map(Box::new),
-            state: reason(READY),
-            deployed_reason: reason(DEPLOYED),
+            marks: CONDITIONS.map(|of_type| status.condition(of_type).map(mark).unwrap_or_default()),
         }
+    }
+
+    /// The reason of the Ready condition.
+    pub fn state(&self) -> &str {
+        &self.marks[0].reason
+    }
+
+    pub fn deployed_reason(&self) -> &str {
+        &self.marks[1].reason
+    }
+
+    pub fn conditions_without_messages(&self) -> Vec<Condition> {
+        let condition = |(of_type, mark): (&str, &Mark)| Condition {
+            type_: of_type.to_owned(),
+            status: mark.status.to_string(),
+            reason: mark.reason.to_string(),
+            message: String::new(),
+            observed_generation: None,
+            last_transition_time: Time(mark.since),
+        };
+        CONDITIONS.into_iter().zip(&self.marks).map(condition).collect()
     }
 }
 

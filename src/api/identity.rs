@@ -1,19 +1,25 @@
 //! How objects are named.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
+use arcstr::ArcStr;
 use serde_json::Value;
 
-use super::Kind;
+use super::{Kind, pool};
 use crate::json::JsonExt;
 
-/// A namespace, empty for cluster-wide objects, and a name. One shared allocation, as caches hold many.
+/// A namespace, empty for cluster-wide objects, and a name. One pointer, as caches hold many.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Key(Arc<str>);
+pub struct Key(ArcStr);
 
 impl Key {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self(format!("{namespace}/{name}").into())
+        Self([namespace, name].join("/").into())
+    }
+
+    /// The copy to keep for long.
+    pub fn shared(&self) -> Self {
+        Self(pool::shared(&self.0))
     }
 
     pub fn global(name: &str) -> Self {
@@ -22,7 +28,7 @@ impl Key {
 
     /// Sorts before every other key.
     pub fn lowest() -> Self {
-        Self(Arc::default())
+        Self(ArcStr::new())
     }
 
     pub fn of(object: &Value) -> Self {

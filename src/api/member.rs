@@ -1,6 +1,7 @@
 //! An object that belongs to a token or a registration on the management cluster.
 
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use super::{Key, Kind, ObjectId, RawObject};
 use crate::{
@@ -11,7 +12,8 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
-    pub uid: Box<str>,
+    /// The API server makes every UID a UUID, which takes a quarter of its text's memory.
+    pub uid: Uuid,
     pub owner: ObjectId,
     /// Of the rules, subjects and role, so that an edit shows without a read.
     pub grants: Digest,
@@ -30,8 +32,8 @@ impl Member {
         let owner = Key::new(raw.annotation(keys::SET_OWNER_NAMESPACE)?, raw.annotation(keys::SET_OWNER_NAME)?);
         let [rules, subjects, role] = [&raw.rules, &raw.subjects, &raw.role_ref].map(RawObject::json);
         Some(Self {
-            uid: raw.uid().into(),
-            owner: kind.id(&owner),
+            uid: raw.uid().parse().unwrap_or_default(),
+            owner: kind.id(&owner.shared()),
             grants: grants(&json!({"rules": rules, "subjects": subjects, "roleRef": role})),
             is_pinned: raw.label(keys::SET_PRUNE) == Some("false"),
         })

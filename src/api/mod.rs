@@ -9,6 +9,7 @@ pub mod fleet_agent;
 mod identity;
 mod kind;
 pub mod member;
+pub mod pool;
 mod raw;
 pub mod registration;
 pub mod secret;

@@ -65,7 +65,7 @@ impl RawObject {
     }
 
     pub fn key(&self) -> Key {
-        Key::new(self.namespace(), self.metadata.name.as_deref().unwrap_or_default())
+        Key::new(self.namespace(), self.metadata.name.as_deref().unwrap_or_default()).shared()
     }
 
     pub fn namespace(&self) -> &str {

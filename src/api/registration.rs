@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use arcstr::ArcStr;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION};
+use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION, pool};
 use crate::{
     fleet::{keys, names, objectset::Owner},
     json::JsonExt,
@@ -21,16 +22,16 @@ pub struct Registration {
     pub uid: Box<str>,
     pub created: Timestamp,
     pub sequence: u64,
-    pub client_id: Box<str>,
+    pub client_id: ArcStr,
     /// The Secret from which the agent collects its credential. Empty without a `clientRandom`.
     pub credential_secret: Box<str>,
     /// The token that the request names, empty if none. Anyone can claim any name.
-    pub token: Box<str>,
+    pub token: ArcStr,
     /// Only kept until the request has a Cluster.
     pub cluster_labels: BTreeMap<String, String>,
     /// `status.clusterName`, in the same namespace.
     pub cluster: Option<Key>,
-    pub owner_uid: Option<Box<str>>,
+    pub owner_uid: Option<ArcStr>,
     pub is_granted: bool,
     /// Its spec was not read.
     pub is_oversized: bool,
@@ -47,7 +48,8 @@ impl Registration {
         let is_oversized = status["granted"] != true
             && raw.spec.as_ref().is_some_and(|spec| spec.get().len() > limits::REGISTRATION_BYTES);
         let spec = if is_oversized { Value::Null } else { RawObject::json(&raw.spec) };
-        let cluster = Some(status.text("/clusterName")).filter(|name| !name.is_empty()).map(|name| key.sibling(name));
+        let cluster =
+            Some(status.text("/clusterName")).filter(|name| !name.is_empty()).map(|name| key.sibling(name).shared());
         let labels = spec["clusterLabels"].as_object().filter(|_| cluster.is_none()).into_iter().flatten();
         let remembered = previous.filter(|old| &*old.uid == raw.uid()).map(|old| old.sequence);
         let recorded = || raw.annotation(SEQUENCE_ANNOTATION)?.parse().ok().filter(|at| *at < raw.revision());
@@ -59,12 +61,12 @@ impl Registration {
             uid: raw.uid().into(),
             created: raw.created(),
             sequence: remembered.or_else(recorded).unwrap_or(raw.revision()),
-            client_id: spec.text("/clientID").into(),
+            client_id: pool::shared(spec.text("/clientID")),
             credential_secret: credential_secret.into(),
-            token: raw.label(keys::REGISTRATION_TOKEN).unwrap_or_default().into(),
+            token: pool::shared(raw.label(keys::REGISTRATION_TOKEN).unwrap_or_default()),
             cluster_labels: labels.map(|(name, value)| (name.clone(), value.text("").to_owned())).collect(),
             cluster,
-            owner_uid: raw.owner(Kind::Cluster).map(|owner| owner.uid.as_str().into()),
+            owner_uid: raw.owner(Kind::Cluster).map(|owner| pool::shared(&owner.uid)),
             is_granted: status["granted"] == Value::Bool(true),
             is_oversized,
             trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),

@@ -69,7 +69,7 @@ impl NamespaceMeta {
             is_deleting: raw.is_deleting(),
             cluster: cluster
                 .filter(|_| raw.label(keys::MANAGED) == Some("true"))
-                .map(|(workspace, name)| Key::new(workspace, name)),
+                .map(|(workspace, name)| Key::new(workspace, name).shared()),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Fleet's ClusterRegistrationToken.
 
+use arcstr::ArcStr;
 use jiff::Timestamp;
 
-use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION};
+use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION, pool};
 use crate::{
     fleet::{duration::GoDuration, names, objectset::Owner},
     json::JsonExt,
@@ -17,7 +18,7 @@ pub struct Token {
     pub lifetime: Lifetime,
     /// The Cluster whose import token this is.
     pub cluster: Option<Key>,
-    pub status_secret: Box<str>,
+    pub status_secret: ArcStr,
     pub status_expires: Option<Timestamp>,
     pub trouble: Option<Box<str>>,
 }
@@ -43,8 +44,8 @@ impl Token {
             created: raw.created(),
             is_deleting: raw.is_deleting(),
             lifetime,
-            cluster: raw.owner(Kind::Cluster).map(|owner| key.sibling(&owner.name)),
-            status_secret: status.text("/secretName").into(),
+            cluster: raw.owner(Kind::Cluster).map(|owner| key.sibling(&owner.name).shared()),
+            status_secret: pool::shared(status.text("/secretName")),
             status_expires: status.time("/expires"),
             trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
             key,

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{agent::Memories, caches::Caches};
+use super::{agent::Memories, caches::Caches, handover::Handover};
 use crate::{
     agent::{endpoint::Endpoint, resolve::Installation},
     api::{Key, Kind, ObjectId, RawObject, Write},
@@ -72,6 +72,7 @@ pub struct Context {
     pub agents: Memories,
     /// For each token, a digest of what its values Secret was last checked against.
     pub checked_values: Mutex<HashMap<Key, Digest>>,
+    pub new_values: Handover,
     /// A digest of the settings for which the local Cluster was last written.
     pub bootstrapped: Mutex<Option<Digest>>,
     /// Secrets that `plan` is to assume in place of the stored ones.
@@ -157,6 +158,7 @@ impl Context {
             },
             agents: Memories::default(),
             checked_values: Mutex::default(),
+            new_values: Handover::default(),
             bootstrapped: Mutex::default(),
             last_good_config: Mutex::default(),
             options,

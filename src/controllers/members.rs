@@ -59,7 +59,7 @@ pub async fn converge(context: &Context, wanted: &Value, live: Option<&Value>) -
 pub async fn prune(context: &Context, owner: &ObjectId, keep: impl Fn(&ObjectId) -> bool) -> Result<(), RequestError> {
     for (id, member) in context.caches.members_of(owner) {
         if !keep(&id) && !member.is_pinned {
-            context.send(&Write::delete_by_uid(id, &member.uid)).await?;
+            context.send(&Write::delete_by_uid(id, &member.uid.to_string())).await?;
         }
     }
     Ok(())
@@ -92,7 +92,7 @@ pub async fn request_token(context: &Context, account: &Key, account_uid: &str) 
 /// Like [`request_token`], for an account that [`ensure`] has made.
 pub async fn request_member_token(context: &Context, account: &Key) -> Result<bool, RequestError> {
     match context.caches.member(&Kind::ServiceAccount.id(account)) {
-        Some(member) => request_token(context, account, &member.uid).await,
+        Some(member) => request_token(context, account, &member.uid.to_string()).await,
         None => Ok(false),
     }
 }

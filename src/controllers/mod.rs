@@ -4,6 +4,7 @@ pub mod agent;
 mod bootstrap;
 pub mod caches;
 pub mod context;
+mod handover;
 mod members;
 mod registration;
 mod rollout;
@@ -34,7 +35,7 @@ pub async fn run(context: Arc<Context>) {
             Caches::loaded(cache, |why| readiness.set(Readiness::NotReady(why.to_owned()))).await;
         }
         readiness.set(Readiness::Ready);
-        tracing::info!(clusters = context.caches.clusters.keys().len(), "started");
+        tracing::info!(clusters = context.caches.clusters.len(), "started");
         reconcile(&context).await;
     };
     tokio::join!(watch, work);

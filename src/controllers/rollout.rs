@@ -22,6 +22,8 @@ use crate::{
 
 /// Each round looks at every Cluster, so a burst of news is gathered into one.
 const GATHERING: Duration = Duration::from_millis(100);
+/// With many Clusters it takes longer, so that the rounds keep to a small share of the time.
+const GATHERING_PER_CLUSTER: Duration = Duration::from_micros(100);
 
 /// The one key of this controller's queue.
 pub fn key() -> Key {
@@ -29,7 +31,8 @@ pub fn key() -> Key {
 }
 
 pub fn wake(context: &Context) {
-    context.queues.rollouts.add_after(&key(), GATHERING);
+    let clusters = context.caches.clusters.len().try_into().unwrap_or(u32::MAX);
+    context.queues.rollouts.add_after(&key(), GATHERING.max(GATHERING_PER_CLUSTER * clusters));
 }
 
 fn pace_of(policy: &Policy) -> Option<&Pace> {

@@ -20,7 +20,6 @@ use crate::{
     json::{self, JsonExt},
     problem::{Cause, Problem},
     runtime::queue::Reconciled,
-    yaml,
 };
 
 pub async fn reconcile(context: Arc<Context>, key: Key) -> Reconciled {
@@ -92,7 +91,8 @@ async fn write_values(context: &Context, token: &Token) -> Result<bool, Failure>
         objects::token_values(token, &context.options.system_namespace, &fleet.config, fleet.version_or_newest());
     let revision = |key: &Key| context.caches.secrets.get(key).map(|secret| secret.revision);
     // The account's UID stands for its token: the Secret's revision also moves with each day of use.
-    let account_uid = context.caches.member(&Kind::ServiceAccount.id(&token.account())).map(|account| account.uid);
+    let account_uid =
+        context.caches.member(&Kind::ServiceAccount.id(&token.account())).map(|account| account.uid.to_string());
     let inputs = json!([values, account_uid]);
     let checked = |revision: Option<u64>| Digest::of_json(&json!([inputs, revision]));
     if context.checked_values.lock().get(&token.key) == Some(&checked(revision(&token.key))) {
@@ -105,7 +105,7 @@ async fn write_values(context: &Context, token: &Token) -> Result<bool, Failure>
         Some(_) => context.read(&Kind::Secret.id(&token.key)).await?,
         None => None,
     };
-    let stored = live.as_ref().and_then(|secret| yaml::parse(&secret.secret_text("values")).ok()).unwrap_or_default();
+    let stored = objects::stored_values(live.as_ref());
     // A blank URL is not known yet, so the last one is held.
     if values.text("/apiServerURL").is_empty() && !stored.text("/apiServerURL").is_empty() {
         for key in ["apiServerURL", "apiServerCA"] {
@@ -116,5 +116,6 @@ async fn write_values(context: &Context, token: &Token) -> Result<bool, Failure>
         members::converge(context, &objects::values_secret(token, &values), live.as_ref()).await?;
     }
     context.checked_values.lock().insert(token.key.clone(), checked(revision(&token.key)));
+    context.new_values.offer(&token.uid, values);
     Ok(true)
 }

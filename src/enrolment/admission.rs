@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use arcstr::ArcStr;
+
 use crate::{
     api::{Key, Kind, cluster::Cluster, registration::Registration, token::Token},
     fleet::keys,
@@ -29,7 +31,7 @@ pub struct Admission {
     /// The accounts that may read the credential.
     pub readers: Vec<Key>,
     /// The token to bind the Cluster to, which is not yet bound.
-    pub binds_to: Option<Box<str>>,
+    pub binds_to: Option<ArcStr>,
 }
 
 const OPT_OUT: &str = "or set allowClusterRegistrationTokenChange in the fleet-controller ConfigMap.";

@@ -13,6 +13,7 @@ use crate::{
         version::{Feature, Version},
     },
     json::{self, JsonExt},
+    yaml,
 };
 
 const FLEET_GROUP: &str = "fleet.cattle.io";
@@ -109,6 +110,11 @@ pub fn values_secret(token: &Token, values: &Value) -> Value {
     let data = json::secret_data([("values", goyaml::document(values).as_str())]);
     let fields = json!({"type": "fleet.cattle.io/cluster-registration-values", "data": data});
     of_token(Kind::Secret.object(&token.key, fields), token)
+}
+
+/// What a values Secret holds, or `null`.
+pub fn stored_values(secret: Option<&Value>) -> Value {
+    secret.and_then(|secret| yaml::parse(&secret.secret_text("values")).ok()).unwrap_or_default()
 }
 
 /// The Cluster for an agent that registers itself.

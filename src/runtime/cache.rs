@@ -134,6 +134,10 @@ impl<T> Cache<T> {
         entries.take_while(|(key, _)| key.namespace() == namespace).map(|(_, entry)| entry.value.clone()).collect()
     }
 
+    pub fn len(&self) -> usize {
+        self.store.read().entries.len()
+    }
+
     pub fn keys(&self) -> Vec<Key> {
         self.store.read().entries.keys().cloned().collect()
     }
@@ -163,7 +167,7 @@ impl<T> Cache<T> {
         let new = exists.then(|| (self.project)(raw, old.as_deref())).flatten().map(Arc::new);
         if let Some(value) = &new {
             let epoch = store.epoch;
-            store.index.extend((self.index)(value).into_iter().map(|index_key| (index_key, key.clone())));
+            store.index.extend((self.index)(value).into_iter().map(|index_key| (index_key.shared(), key.clone())));
             store.entries.insert(key.clone(), Entry { value: value.clone(), revision, epoch });
         }
         drop(store);

@@ -194,9 +194,8 @@ impl Client {
     async fn exchange(&self, request: Request<kube::client::Body>) -> Result<Value, Fault> {
         let response = self.inner.send(request).await.map_err(|error| Fault::Transport(root_cause(&error)))?;
         let status = response.status();
-        let mut reply = self.read_body(response.into_body()).await?;
+        let reply = self.read_body(response.into_body()).await?;
         if status.is_success() && reply.is_object() {
-            json::set(&mut reply, "/metadata/managedFields", Value::Null);
             Ok(reply)
         } else if reply["kind"] == "Status" {
             Err(Fault::Status { code: status.as_u16(), message: reply.text("/message").to_owned() })
@@ -205,7 +204,7 @@ impl Client {
         }
     }
 
-    /// `null` if it is not JSON.
+    /// `null` if it is not JSON. It leaves out `managedFields`, which are most of an object's values.
     async fn read_body(&self, mut body: kube::client::Body) -> Result<Value, Fault> {
         let limit = if self.received.is_some() { limits::DOWNSTREAM_REPLIES } else { limits::MANAGEMENT_REPLY };
         let (mut text, mut turn) = (Vec::new(), None);
@@ -221,7 +220,7 @@ impl Client {
             Some(received) => received.lock().grow(Size::of_json(&text), limit)?,
             None => Size::of_json(&text).check(limit)?,
         }
-        Ok(serde_json::from_slice(&text).unwrap_or_default())
+        Ok(json::parse_without(&text, &["metadata", "managedFields"]).unwrap_or_default())
     }
 }
 

@@ -6,8 +6,6 @@ use jiff::Timestamp;
 
 use crate::support::*;
 
-const TOKENS: &str = "clusterregistrationtokens";
-
 #[test]
 fn a_restart_with_a_hundred_clusters_writes_nothing_but_leases() {
     let bed = bed();

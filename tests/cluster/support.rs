@@ -6,6 +6,7 @@ pub use serde_json::{Value, json};
 pub const BINARY: &str = env!("CARGO_BIN_EXE_fleet-agent-operator");
 pub const NEXT_IMAGE: &str = "rancher/fleet-agent:v0.16.2";
 
+pub const TOKENS: &str = "clusterregistrationtokens";
 pub const NONE: &[&str] = &[];
 
 pub fn bed() -> Bed {

@@ -4,8 +4,6 @@ use jiff::Timestamp;
 
 use crate::support::*;
 
-const TOKENS: &str = "clusterregistrationtokens";
-
 #[test]
 fn values_follow_the_config_but_hold_a_blank_url() {
     let bed = bed();

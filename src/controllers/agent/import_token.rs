@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use serde_json::Value;
 
 use crate::{
     agent::render::TokenValues,
@@ -12,7 +13,6 @@ use crate::{
     json::JsonExt,
     problem::{Cause, Problem},
     runtime::queue::Slot,
-    yaml,
 };
 
 /// An agent may need this long to pull its image and start.
@@ -24,24 +24,25 @@ pub async fn values(context: &Context, cluster: &Cluster, slot: &mut Slot) -> Re
     let (key, tokens) = (cluster.import_token(), &context.caches.tokens);
     let id = Kind::ClusterRegistrationToken.id(&key);
     let deadline = Timestamp::now().checked_add(MIN_REMAINING).unwrap_or(Timestamp::MAX);
-    match tokens.get(&key) {
-        Some(token) if token.is_live(deadline) => {}
+    let new_values = match tokens.get(&key) {
+        Some(token) if token.is_live(deadline) => None,
         ending => {
             if let Some(token) = ending {
                 context.send(&Write::delete_by_uid(id.clone(), &token.uid)).await?;
             }
-            context.send(&Write::Create(objects::import_token(cluster))).await?;
+            let created = context.send(&Write::Create(objects::import_token(cluster))).await?;
+            Some(context.new_values.expect(created.uid()))
         }
-    }
+    };
     let is_settled = |token: Option<&Token>| token.is_some_and(|t| !t.status_secret.is_empty() || t.trouble.is_some());
     let _ = slot.lend(super::survey::PATIENCE, tokio::time::timeout(PATIENCE, tokens.wait_for(&key, is_settled))).await;
 
     let token = tokens.get(&key);
-    let secret = match token.as_ref().filter(|token| !token.status_secret.is_empty()) {
-        Some(_) => context.read(&Kind::Secret.id(&key)).await?,
-        None => None,
+    let values = match new_values.and_then(|mut values| values.try_recv().ok()) {
+        _ if token.as_ref().is_none_or(|token| token.status_secret.is_empty()) => Value::Null,
+        Some(values) => values,
+        None => objects::stored_values(context.read(&Kind::Secret.id(&key)).await?.as_ref()),
     };
-    let values = secret.and_then(|secret| yaml::parse(&secret.secret_text("values")).ok()).unwrap_or_default();
     if values.text("/token").is_empty() {
         return Err(match token.and_then(|token| token.trouble.clone()) {
             Some(trouble) => Problem { cause: Cause::WaitingForToken, message: trouble.into() },

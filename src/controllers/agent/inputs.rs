@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use arcstr::ArcStr;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -20,6 +21,7 @@ use crate::{
         bundle::BundleDeployment,
         cluster::Cluster,
         fleet_agent::{Phase, ReportSummary, Turn},
+        pool,
     },
     controllers::{
         Context,
@@ -47,8 +49,9 @@ const UNLABELLED_NAMESPACES: [&str; 6] = [
 pub struct SecretFacts {
     key: Key,
     pub revision: u64,
-    endpoint: Endpoint,
-    referenceable_from: Box<str>,
+    /// The management URL and CA. Rancher puts the same into every Secret.
+    endpoint: [ArcStr; 2],
+    referenceable_from: ArcStr,
     /// A digest of the server's URL.
     server: Result<Digest, Box<Problem>>,
 }
@@ -116,15 +119,21 @@ fn parse_kubeconfig(context: &Context, secret: &Value) -> Result<Kubeconfig, Pro
 
 impl SecretFacts {
     fn of(context: &Context, secret: &Value) -> Self {
+        let Endpoint { url, ca } = Endpoint::of_secret(secret);
         Self {
-            key: Key::of(secret),
+            key: Key::of(secret).shared(),
             revision: secret.text("/metadata/resourceVersion").parse().unwrap_or_default(),
-            endpoint: Endpoint::of_secret(secret),
-            referenceable_from: secret.label(keys::REFERENCEABLE_FROM).into(),
+            endpoint: [url, ca].map(|text| pool::shared(&text)),
+            referenceable_from: pool::shared(secret.label(keys::REFERENCEABLE_FROM)),
             server: parse_kubeconfig(context, secret)
                 .map(|kubeconfig| Digest::of(kubeconfig.server()))
                 .map_err(Box::new),
         }
+    }
+
+    fn endpoint(&self) -> Endpoint {
+        let [url, ca] = self.endpoint.each_ref().map(ArcStr::to_string);
+        Endpoint { url, ca }
     }
 
     fn check(&self, cluster: &Key, config: &Config) -> Result<(), Problem> {
@@ -168,7 +177,7 @@ impl<'a> Inputs<'a> {
             installation: fleet.installation(),
             cluster,
             policies: policies.rules(),
-            secret: secret.as_ref().map(|facts| &facts.endpoint),
+            secret: secret.as_ref().map(SecretFacts::endpoint).as_ref(),
             deployed: memory.held_endpoint.as_deref(),
         })?;
         if settings.url.source != Source::Deployed {
@@ -207,7 +216,7 @@ impl<'a> Inputs<'a> {
             installation: self.fleet.installation(),
             cluster: self.cluster,
             policies: self.policies.rules(),
-            secret: self.secret.as_ref().map(|facts| &facts.endpoint),
+            secret: self.secret.as_ref().map(SecretFacts::endpoint).as_ref(),
             deployed,
         })?;
         self.describe();
@@ -292,7 +301,7 @@ impl<'a> Inputs<'a> {
 
     pub fn import_token_sign(&self) -> Digest {
         let token = self.context.caches.tokens.get(&self.cluster.import_token());
-        Digest::of_json(&json!(token.as_ref().map(|token| [&token.uid, &token.status_secret])))
+        Digest::of_json(&json!(token.as_ref().map(|token| (&token.uid, &token.status_secret))))
     }
 
     pub fn signs(&self, memory: &Memory) -> Signs {

@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use arcstr::ArcStr;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -32,7 +33,8 @@ use crate::{
 
 #[derive(Default)]
 pub struct Memories {
-    clusters: Mutex<HashMap<Key, Memory>>,
+    /// Boxed, because up to half of a map's places are empty.
+    clusters: Mutex<HashMap<Key, Box<Memory>>>,
     /// Pairs of a Cluster and one that is in conflict with it.
     rivals: Mutex<BTreeSet<(Key, Key)>>,
     /// The ConfigMap's pull Secrets, each with its revision.
@@ -51,7 +53,7 @@ pub struct Memories {
 
 #[derive(Clone, Default)]
 pub struct Memory {
-    uid: Box<str>,
+    uid: ArcStr,
     pub secret: Option<SecretFacts>,
     /// The agent's URL and CA, while nothing else names any.
     pub held_endpoint: Option<Box<Endpoint>>,
@@ -89,12 +91,12 @@ impl Memory {
 impl Memories {
     pub fn recall(&self, cluster: &Cluster) -> Memory {
         let known = self.clusters.lock().get(&cluster.key).filter(|memory| memory.uid == cluster.uid).cloned();
-        known.unwrap_or_else(|| Memory { uid: cluster.uid.clone(), ..Memory::default() })
+        known.map_or_else(|| Memory { uid: cluster.uid.clone(), ..Memory::default() }, |memory| *memory)
     }
 
     pub fn keep(&self, key: &Key, memory: Memory) {
         let rival = memory.rival.clone();
-        let old = self.clusters.lock().insert(key.clone(), memory);
+        let old = self.clusters.lock().insert(key.clone(), Box::new(memory));
         let mut rivals = self.rivals.lock();
         if let Some(former) = old.and_then(|old| old.rival) {
             rivals.remove(&(former, key.clone()));

@@ -193,7 +193,7 @@ impl Pass<'_> {
             && !signs.has_turn
         {
             let as_reported = inputs.findings(&Standing::UpToDate.into());
-            let vouches = report.as_ref().is_some_and(|r| &*r.state == READY && publish::has_settings(r, &as_reported));
+            let vouches = report.as_ref().is_some_and(|r| r.state() == READY && publish::has_settings(r, &as_reported));
             memory.last = vouches.then(|| Look::spared(signs, interval));
         }
         if let Some(last) = &mut memory.last
@@ -205,7 +205,7 @@ impl Pass<'_> {
 
         let is_recorded = match &memory.last {
             Some(last) => last.signs.wanted == signs.wanted && last.verdict.is_underway,
-            None => report.is_some_and(|report| [APPLYING, "Moving"].contains(&&*report.deployed_reason)),
+            None => report.is_some_and(|report| [APPLYING, "Moving"].contains(&report.deployed_reason())),
         };
         let is_recorded = is_recorded || memory.interrupted == Some(signs.wanted);
         let mut visit = Visit { inputs, memory, slot, is_recorded, bundle: signs.bundle };

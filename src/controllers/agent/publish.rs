@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::memory::Memory;
 use crate::{
     agent::{
-        report::{self, Findings, Urgency},
+        report::{self, Findings, Standing, UP_TO_DATE, Urgency},
         status::{self, Progress},
     },
     api::{
@@ -53,6 +53,21 @@ pub fn has_settings(summary: &ReportSummary, findings: &Findings) -> bool {
         && findings.applied.as_ref().is_none_or(|applied| summary.applied == fleet_agent::digest(applied))
 }
 
+/// Stands in for a read of the FleetAgent when only the agent's health is news. It has just enough
+/// for a patch of the conditions.
+fn recalled(summary: &ReportSummary, revision: u64, findings: &Findings) -> Option<Value> {
+    let stays_up_to_date = summary.deployed_reason() == UP_TO_DATE && findings.standing == Standing::UpToDate;
+    (stays_up_to_date && has_settings(summary, findings)).then(|| {
+        let status = FleetAgentStatus {
+            conditions: summary.conditions_without_messages(),
+            details: findings.details.clone().unwrap_or_default(),
+            applied: findings.applied.clone(),
+            ..FleetAgentStatus::default()
+        };
+        json!({"metadata": {"resourceVersion": revision.to_string()}, "status": stored_form(&status)})
+    })
+}
+
 pub async fn fleet_agent(
     context: &Context,
     cluster: &Cluster,
@@ -60,6 +75,8 @@ pub async fn fleet_agent(
     memory: &mut Memory,
 ) -> Result<(), RequestError> {
     let (id, now) = (Kind::FleetAgent.id(&cluster.key), Timestamp::now());
+    // The revision first: if the summary is newer, the write fails and is made again.
+    let revision = context.caches.reports.revision(&cluster.key);
     let summary = context.caches.reports.get(&cluster.key);
     let is_current = |summary: &ReportSummary| {
         summary.cluster_uid == cluster.uid
@@ -75,7 +92,12 @@ pub async fn fleet_agent(
     let blank = Kind::FleetAgent
         .object(&cluster.key, json!({"metadata": {"ownerReferences": [owner]}, "spec": FleetAgentSpec {}}));
     let existing = match summary {
-        Some(summary) if summary.cluster_uid == cluster.uid => context.read(&id).await?,
+        Some(summary) if summary.cluster_uid == cluster.uid => {
+            match recalled(&summary, revision, findings).filter(|_| memory.unreported.is_empty()) {
+                None => context.read(&id).await?,
+                enough => enough,
+            }
+        }
         // One from a backup, or from an earlier Cluster of this name, gets its owner back.
         _ => None,
     };
@@ -105,4 +127,65 @@ pub async fn fleet_agent(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+    use super::*;
+    use crate::{
+        agent::{health::Health, plan::Wait},
+        api::{
+            RawObject,
+            fleet_agent::{Applied, Change, Details},
+        },
+    };
+
+    fn findings(standing: Standing, health: Health, image: &str) -> Findings {
+        Findings {
+            generation: 1,
+            standing,
+            health: Some(health),
+            details: Some(Details { notes: vec!["a note".to_owned()], ..Details::default() }),
+            is_underway: false,
+            applied: Some(Applied { image: image.to_owned(), ..Applied::default() }),
+        }
+    }
+
+    /// A report with a history, and its summary.
+    fn reported(findings: &Findings) -> (Value, ReportSummary) {
+        let then = Timestamp::UNIX_EPOCH;
+        let change = Change { time: Time(then), kind: "Rollout".to_owned(), repair: false, reasons: Vec::new() };
+        let status = stored_form(&findings.status(&FleetAgentStatus::default(), &[change], then));
+        let live = json!({"metadata": {}, "status": status});
+        let summary = ReportSummary::from_raw(&RawObject::from_value(&live).unwrap());
+        (live, summary)
+    }
+
+    #[test]
+    fn news_of_health_is_the_same_patch_without_a_read() {
+        let all = [Health::Registering, Health::CheckingIn, Health::AgentSilent]
+            .map(|health| findings(Standing::UpToDate, health, "a"));
+        for (before, after) in all.iter().flat_map(|before| all.iter().map(move |after| (before, after))) {
+            let (live, summary) = reported(before);
+            let patched = |view: &Value| {
+                let old = serde_json::from_value(view["status"].clone()).unwrap();
+                let new = stored_form(&after.status(&old, &[], Timestamp::from_second(60).unwrap()));
+                let mut stored = live["status"].clone();
+                json::merge(&mut stored, &json::merge_patch(&view["status"], &new).unwrap_or(json!({})));
+                stored
+            };
+            assert_eq!(patched(&recalled(&summary, 1, after).unwrap()), patched(&live));
+        }
+    }
+
+    #[test]
+    fn any_other_news_needs_a_read() {
+        let with = |standing, image| findings(standing, Health::CheckingIn, image);
+        let (settled, paused) = (with(Standing::UpToDate, "a"), with(Standing::Waiting(Wait::Paused), "a"));
+        for (before, after) in [(&settled, &paused), (&paused, &settled), (&settled, &with(Standing::UpToDate, "b"))] {
+            assert_eq!(recalled(&reported(before).1, 1, after), None);
+        }
+    }
 }

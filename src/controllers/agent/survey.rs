@@ -227,7 +227,7 @@ async fn is_revoked(context: &Context, credential: &Access<'_>) -> Result<bool, 
         secret
             .is_some_and(|secret| secret.account_token.as_ref().is_some_and(|token| *token.account_uid == account.uid))
     };
-    if is_known() && context.caches.member(&id).is_some_and(|member| *member.uid == account.uid) {
+    if is_known() && context.caches.member(&id).is_some_and(|member| member.uid.to_string() == account.uid) {
         return Ok(false);
     }
     let Some(secret) = context.read(&Kind::Secret.id(&account.secret)).await? else { return Ok(true) };
@@ -258,6 +258,7 @@ fn holds_import_token(inputs: &Inputs, bootstrap: &Access) -> bool {
     let token = caches.tokens.get(&inputs.cluster.import_token()).filter(|token| token.is_live(Timestamp::now()));
     token.zip(bootstrap.account()).is_some_and(|(token, account)| {
         let current = caches.member(&Kind::ServiceAccount.id(&token.account()));
-        account.secret == members::token_secret(&token.account()) && current.is_some_and(|sa| *sa.uid == account.uid)
+        account.secret == members::token_secret(&token.account())
+            && current.is_some_and(|sa| sa.uid.to_string() == account.uid)
     })
 }

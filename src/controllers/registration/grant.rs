@@ -91,7 +91,7 @@ impl Grant<'_> {
         let existing = context.caches.member(&id).filter(|member| member.owner.key == request.key);
         if members::remaining(request.created, CREDENTIAL_LIFETIME).is_none() {
             if let Some(expired) = existing {
-                context.send(&Write::delete_by_uid(id, &expired.uid)).await?;
+                context.send(&Write::delete_by_uid(id, &expired.uid.to_string())).await?;
             }
             return Ok(true);
         }
