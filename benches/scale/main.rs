@@ -169,6 +169,9 @@ fn measure(options: &Options) -> Report {
 fn main() -> Result<(), String> {
     let is_full = env::args().any(|argument| argument == "--bench");
     let options = if is_full { Options::full()? } else { Options::tiny() };
+    if options.runs().is_empty() {
+        return Err("CONTENDERS leaves nothing to run. Fleet needs FLEET_BIN, and the floor a plain import.".to_owned());
+    }
     let report = measure(&options);
     if is_full {
         println!("\n{}\nThe table, JSON and plot are in {}.", report.table(), options.folder.display());

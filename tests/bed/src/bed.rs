@@ -10,7 +10,11 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 
-use crate::{Json, Kubelet, Operator, Plane, base64, documents, merge, project_file, tool, until, until_equal, yaml};
+use crate::{
+    Json, Kubelet, Operator, Plane, base64, documents,
+    etcd::{self, Etcd},
+    merge, project_file, tool, until, until_equal, yaml,
+};
 
 pub const SYSTEM: &str = "cattle-fleet-system";
 pub const REGISTRATION: &str = "cattle-fleet-clusters-system";
@@ -54,11 +58,11 @@ pub fn chart_rights() -> Vec<Value> {
     vec![json!({"kind": "ClusterRole", "metadata": {"name": "chart"}, "rules": rules}), operators_may("chart")]
 }
 
-fn start_planes(fleet_crds: Vec<Value>, rights: Vec<Value>) -> Planes {
+fn start_planes(etcd: &Arc<Etcd>, fleet_crds: Vec<Value>, rights: Vec<Value>) -> Planes {
     let objects = [fleet_crds, OUR_OBJECTS.clone(), rights].concat();
     std::thread::scope(|scope| {
-        let downstream = scope.spawn(|| Plane::start(&[operators_may("cluster-admin")]));
-        [Plane::start(&objects), downstream.join().unwrap()].map(Arc::new)
+        let downstream = scope.spawn(|| Plane::start(etcd.clone(), &[operators_may("cluster-admin")]));
+        [Plane::start(etcd.clone(), &objects), downstream.join().unwrap()].map(Arc::new)
     })
 }
 
@@ -89,7 +93,7 @@ impl Bed {
                 plane.reset();
                 plane
             }),
-            None => start_planes(read_all("crds/stand-ins"), chart_rights()),
+            None => start_planes(&etcd::SHARED, read_all("crds/stand-ins"), chart_rights()),
         }));
         let planes = planes.unwrap_or_else(|panic| {
             POOL.lock().1 += 1;
@@ -99,10 +103,10 @@ impl Bed {
         Self::on(binary.into(), planes, true)
     }
 
-    /// A pair of its own, with these CRDs for Fleet's kinds.
+    /// A pair of its own, with these CRDs for Fleet's kinds. So is its etcd: the remains of a large fleet slow one down.
     pub fn dedicated(binary: impl Into<PathBuf>, fleet_crds: Option<Vec<Value>>) -> Self {
         let crds = fleet_crds.unwrap_or_else(|| read_all("crds/stand-ins"));
-        Self::on(binary.into(), start_planes(crds, vec![operators_may("cluster-admin")]), false)
+        Self::on(binary.into(), start_planes(&etcd::start(), crds, vec![operators_may("cluster-admin")]), false)
     }
 
     fn on(binary: PathBuf, [management, downstream]: Planes, is_pooled: bool) -> Self {

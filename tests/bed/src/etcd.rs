@@ -1,6 +1,9 @@
-//! One etcd for all API servers, each under its own prefix.
+//! An etcd that several API servers can share, each under its own prefix.
 
-use std::{collections::BTreeSet, sync::LazyLock};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, LazyLock},
+};
 
 use serde_json::{Value, json};
 
@@ -11,7 +14,9 @@ pub struct Etcd {
     _process: Process,
 }
 
-pub static ETCD: LazyLock<Etcd> = LazyLock::new(|| {
+pub static SHARED: LazyLock<Arc<Etcd>> = LazyLock::new(start);
+
+pub fn start() -> Arc<Etcd> {
     let [url, peer] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
     let mut command = tool("etcd");
     command.arg("--data-dir").arg(scratch_dir("etcd-data")).args([
@@ -28,8 +33,8 @@ pub static ETCD: LazyLock<Etcd> = LazyLock::new(|| {
         process.assert_running();
         Api::plain(&url).text("/health").is_ok()
     });
-    Etcd { url, _process: process }
-});
+    Arc::new(Etcd { url, _process: process })
+}
 
 fn under(prefix: &str) -> Value {
     json!({"key": base64(format!("{prefix}/")), "range_end": base64(format!("{prefix}0"))})
@@ -44,10 +49,6 @@ impl Etcd {
         let mut range = under(prefix);
         range["keys_only"] = true.into();
         self.call("range", range).items("/kvs").iter().map(|entry| entry.decoded("/key")).collect()
-    }
-
-    pub fn delete_all(&self, prefix: &str) {
-        self.call("deleterange", under(prefix));
     }
 
     pub fn delete(&self, keys: &[&String]) {

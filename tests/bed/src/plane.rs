@@ -1,6 +1,6 @@
 //! One control plane: an API server and a controller manager.
 
-use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf, process::Command};
+use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf, process::Command, sync::Arc};
 
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{
     Api, Audit, Json, Process, audit,
     certificates::{Authority, signing_keys},
-    etcd::ETCD,
+    etcd::Etcd,
     free_port, scratch_dir, tool, until,
 };
 
@@ -27,6 +27,7 @@ const CONTROLLERS: &str =
 pub struct Plane {
     admin: Api,
     dir: PathBuf,
+    etcd: Arc<Etcd>,
     prefix: String,
     authorities: [Authority; 2],
     /// Makes this run's tokens unguessable to other users of the machine.
@@ -45,20 +46,16 @@ impl Deref for Plane {
     }
 }
 
-/// Many planes can follow each other on the one etcd.
 impl Drop for Plane {
     fn drop(&mut self) {
         self.stop_controllers();
         self.stop_server();
-        if !std::thread::panicking() {
-            ETCD.delete_all(&self.prefix);
-        }
     }
 }
 
 impl Plane {
     /// `objects` are there from the start, and after each [`Plane::reset`].
-    pub fn start(objects: &[Value]) -> Self {
+    pub(crate) fn start(etcd: Arc<Etcd>, objects: &[Value]) -> Self {
         let (dir, port, authority, salt) = (scratch_dir("plane"), free_port(), Authority::new(), rand::random::<u64>());
         let (certificate, key) = authority.issue("server");
         let (signing_key, verifying_key) = signing_keys();
@@ -79,7 +76,7 @@ impl Plane {
             command.arg(format!("--{flag}={}", dir.join(flag).display()));
         }
         command.args([
-            &format!("--etcd-servers={}", ETCD.url),
+            &format!("--etcd-servers={}", etcd.url),
             &format!("--etcd-prefix={prefix}"),
             &format!("--secure-port={port}"),
             "--bind-address=127.0.0.1",
@@ -104,6 +101,7 @@ impl Plane {
         let plane = Self {
             admin,
             dir,
+            etcd,
             prefix,
             authorities,
             salt,
@@ -116,7 +114,7 @@ impl Plane {
         plane.install(objects);
         plane.start_controllers();
         until("the controller manager works", || plane.has("serviceaccounts", "kube-system/default"));
-        *plane.baseline.lock() = ETCD.keys(&plane.prefix);
+        *plane.baseline.lock() = plane.etcd.keys(&plane.prefix);
         plane
     }
 
@@ -224,8 +222,8 @@ impl Plane {
     /// Leaves the pods to the garbage collector. A controller that saw a pod go before its owner would
     /// make another, and the next test would count it.
     fn remove_workloads(&self) {
-        let keys = |resource| ETCD.keys(&format!("{}/{resource}", self.prefix));
-        ETCD.delete(&keys("deployments").union(&keys("statefulsets")).collect::<Vec<_>>());
+        let keys = |resource| self.etcd.keys(&format!("{}/{resource}", self.prefix));
+        self.etcd.delete(&keys("deployments").union(&keys("statefulsets")).collect::<Vec<_>>());
         let started = std::time::Instant::now();
         until("no controller can make a pod", || {
             if started.elapsed().as_secs() > 1 {
@@ -247,11 +245,11 @@ impl Plane {
             if started.elapsed().as_secs() > 3 {
                 self.stop_controllers();
             }
-            let keys = ETCD.keys(&self.prefix);
+            let keys = self.etcd.keys(&self.prefix);
             let is_its_own =
                 |key: &&String| ["/kube-", "/default/", "/masterleases/"].iter().any(|part| key.contains(part));
             let extra: Vec<&String> = keys.difference(&baseline).filter(|key| !is_its_own(key)).collect();
-            ETCD.delete(&extra);
+            self.etcd.delete(&extra);
             extra.into_iter().cloned().collect::<Vec<_>>()
         });
         self.start_controllers();
