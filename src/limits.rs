@@ -16,6 +16,8 @@ pub const FILE: Size = Size { bytes: 64 << 20, values: 4_000_000 };
 pub const MANAGEMENT_REPLY: Size = Size { bytes: 64 << 20, values: 2_000_000 };
 /// All the replies of a downstream cluster during one look.
 pub const DOWNSTREAM_REPLIES: Size = Size { bytes: 8 << 20, values: 100_000 };
+/// A server's reason for a refusal, which is searched once for each secret that it might repeat.
+pub const MESSAGE_BYTES: usize = 32 << 10;
 pub const DEPTH: usize = 100;
 /// A real one has a few kB.
 pub const KUBECONFIG_BYTES: usize = 256 << 10;

@@ -6,7 +6,10 @@ use libyaml_safer::{EventData, Parser};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
 
-use crate::limits::{self, Excess, Size};
+use crate::{
+    json::Plain,
+    limits::{self, Excess, Size},
+};
 
 /// Why a text is not YAML. It never quotes the text, which may hold secrets.
 #[derive(Debug, thiserror::Error)]
@@ -106,7 +109,8 @@ fn parse_json(text: &str, limit: Size) -> Result<Option<Vec<Value>>, Excess> {
     let skimmed: Result<Vec<IgnoredAny>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
     let Ok(documents) = skimmed else { return Ok(None) };
     Size::of_json(text.as_bytes()).grow(Size { bytes: 0, values: documents.len() }, limit)?;
-    Ok(serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>().ok())
+    let documents = serde_json::Deserializer::from_str(text).into_iter();
+    Ok(documents.map(|document| document.ok().map(|Plain(value)| value)).collect())
 }
 
 /// Parses the first document of a YAML or JSON text. An empty text is `null`.
@@ -122,7 +126,8 @@ pub fn parse_all(text: &str) -> Result<Vec<Value>, SyntaxError> {
         Some(documents) => documents,
         None => {
             measure(text, limits::EMBEDDED_TEXT)?;
-            serde_yaml::Deserializer::from_str(text).map(Value::deserialize).collect::<Result<_, _>>()?
+            let documents = serde_yaml::Deserializer::from_str(text).map(Plain::deserialize);
+            documents.map(|document| document.map(|Plain(value)| value)).collect::<Result<_, _>>()?
         }
     };
     documents.retain(|document| !document.is_null());
@@ -134,7 +139,7 @@ pub fn parse_unambiguous(text: &str) -> Result<Vec<Value>, SyntaxError> {
     let strictly = |document| {
         let mut value = serde_yaml::Value::deserialize(document)?;
         value.apply_merge()?;
-        Ok(Value::deserialize(value)?)
+        Ok(Plain::deserialize(value)?.0)
     };
     let text = text.trim_start_matches('\u{feff}');
     let as_yaml =

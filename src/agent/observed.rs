@@ -177,7 +177,7 @@ impl<'a> Access<'a> {
     /// Reads the token's own claims. They are not verified, and only tell where to look.
     pub fn account(&self) -> Option<Account> {
         let payload = BASE64_URL_SAFE_NO_PAD.decode(self.token.split('.').nth(1)?).ok()?;
-        let claims: Value = serde_json::from_slice(&payload).ok()?;
+        let claims = crate::json::parse(payload);
         let claim = |name: &str| claims[format!("kubernetes.io/serviceaccount/{name}")].as_str();
         let (namespace, secret) = (claim("namespace")?, claim("secret.name")?);
         let uid = claim("service-account.uid")?.to_owned();

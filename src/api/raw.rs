@@ -103,7 +103,7 @@ impl RawObject {
 
     /// A part of the object as JSON, `null` if it is absent.
     pub fn json(part: &Option<Box<RawValue>>) -> Value {
-        Self::lenient(part)
+        part.as_ref().map(|raw| crate::json::parse(raw.get())).unwrap_or_default()
     }
 
     /// A part of the object, or the default if it is absent or does not decode.

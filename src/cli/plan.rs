@@ -64,7 +64,7 @@ fn as_applied(live: Option<Value>, proposed: &Value) -> Value {
     let mut stored = live.unwrap_or_else(|| {
         id.kind.object(&id.key, json!({"metadata": {"creationTimestamp": json::timestamp(jiff::Timestamp::now())}}))
     });
-    let last_applied = || serde_json::from_str(stored.annotation(LAST_APPLIED)).unwrap_or_default();
+    let last_applied = || json::parse(stored.annotation(LAST_APPLIED));
     let before = content(&if proposed.uid().is_empty() { last_applied() } else { stored.clone() });
     json::merge(&mut stored, &json::merge_patch(&before, &content(proposed)).unwrap_or(json!({})));
     json::merge(&mut stored, &content(proposed));

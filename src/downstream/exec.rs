@@ -62,7 +62,7 @@ impl Plugin {
         let output = tokio::time::timeout(REQUEST_TIMEOUT, self.run()).await;
         let output = output.map_err(|_| failed(format!("did not end within {REQUEST_TIMEOUT:?}")))?;
         let output = output.map_err(|error| failed(format!("failed: {error}")))?;
-        let reply: Value = serde_json::from_slice(&output).unwrap_or_default();
+        let reply = crate::json::parse(output);
         let encoded = |field| or_null(BASE64_STANDARD.encode(reply.text(field)));
         if reply.text("/status/token").is_empty() && reply.text("/status/clientKeyData").is_empty() {
             return Err(failed("printed no ExecCredential".to_owned()));

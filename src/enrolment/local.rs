@@ -84,9 +84,9 @@ fn record(live: &Value) -> Value {
     let unpacked = || {
         let (packed, mut plain) = (BASE64_STANDARD_NO_PAD.decode(text).ok()?, Vec::new());
         flate2::read::GzDecoder::new(&packed[..]).take(MAX_RECORD_BYTES).read_to_end(&mut plain).ok()?;
-        serde_json::from_slice(&plain).ok()
+        Some(json::parse(plain))
     };
-    serde_json::from_str(text).ok().or_else(unpacked).unwrap_or_default()
+    unpacked().unwrap_or_else(|| json::parse(text))
 }
 
 fn with_record(mut object: Value, wanted: &Value) -> Value {

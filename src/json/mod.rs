@@ -1,10 +1,14 @@
 //! Helpers for objects kept as JSON, which preserves the fields that we do not know.
 
+mod parse;
+
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use jiff::Timestamp;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Map, Value};
+
+pub use self::parse::{Plain, parse, parse_without};
 
 /// Reads by JSON pointer. A missing or mistyped value reads as empty, never as a panic.
 pub trait JsonExt {
@@ -53,22 +57,6 @@ impl JsonExt for Value {
         // Our pointers hold no escapes or indexes, so this skips the allocations of `Value::pointer`.
         pointer.split('/').skip(1).fold(self, |value, key| &value[key])
     }
-}
-
-/// Parses a text, and spends no memory on the value under the keys.
-pub fn parse_without(text: &[u8], keys: &[&str]) -> serde_json::Result<Value> {
-    let Some((next, rest)) = keys.split_first().filter(|_| text.trim_ascii_start().starts_with(b"{")) else {
-        return serde_json::from_slice(text);
-    };
-    let mut fields = Map::new();
-    for (key, raw) in serde_json::from_slice::<BTreeMap<String, &RawValue>>(text)? {
-        match (key == *next, rest) {
-            (true, []) => None,
-            (true, rest) => fields.insert(key, parse_without(raw.get().as_bytes(), rest)?),
-            (false, _) => fields.insert(key, serde_json::from_str(raw.get())?),
-        };
-    }
-    Ok(fields.into())
 }
 
 pub fn decode_base64(encoded: &str) -> String {
@@ -183,14 +171,6 @@ mod tests {
         assert_eq!(patch, json!({"a": {"b": 3, "c": null, "d": {}}, "list": [2]}));
         merge(&mut from, &patch);
         assert_eq!(from, to);
-    }
-
-    #[test]
-    fn parsing_leaves_out_only_the_value_under_the_keys() {
-        let parse = |text: &str| parse_without(text.as_bytes(), &["a", "b"]).ok();
-        assert_eq!(parse(r#" {"a": {"b": [1], "c": 2}, "b": 3}"#), Some(json!({"a": {"c": 2}, "b": 3})));
-        assert_eq!(parse(r#"{"a": [{"b": 1}]}"#), Some(json!({"a": [{"b": 1}]})));
-        assert_eq!(parse(r#"{"a": {"b": ]}}"#), None);
     }
 
     #[test]

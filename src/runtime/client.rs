@@ -198,13 +198,16 @@ impl Client {
         if status.is_success() && reply.is_object() {
             Ok(reply)
         } else if reply["kind"] == "Status" {
-            Err(Fault::Status { code: status.as_u16(), message: reply.text("/message").to_owned() })
+            // Cut short, it could end in a part of a secret, which nothing would then hide.
+            let message = Some(reply.text("/message")).filter(|text| text.len() <= limits::MESSAGE_BYTES);
+            let message = message.unwrap_or("the server's message is too long to show").to_owned();
+            Err(Fault::Status { code: status.as_u16(), message })
         } else {
             Err(Fault::Foreign(status.as_u16()))
         }
     }
 
-    /// `null` if it is not JSON. It leaves out `managedFields`, which are most of an object's values.
+    /// `null` if it is not JSON. A single object comes without `managedFields`, which are most of its values.
     async fn read_body(&self, mut body: kube::client::Body) -> Result<Value, Fault> {
         let limit = if self.received.is_some() { limits::DOWNSTREAM_REPLIES } else { limits::MANAGEMENT_REPLY };
         let (mut text, mut turn) = (Vec::new(), None);
@@ -220,7 +223,7 @@ impl Client {
             Some(received) => received.lock().grow(Size::of_json(&text), limit)?,
             None => Size::of_json(&text).check(limit)?,
         }
-        Ok(json::parse_without(&text, &["metadata", "managedFields"]).unwrap_or_default())
+        Ok(json::parse_without(&text, &["metadata", "managedFields"]))
     }
 }
 

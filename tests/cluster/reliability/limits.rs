@@ -48,14 +48,20 @@ fn oversized_files_are_refused() {
 #[test]
 fn many_clusters_that_reply_without_end_cannot_fill_the_memory() {
     let bed = bed();
-    let dense = Fault::Reply(200, format!("[{}0]", "{\"a\":0},".repeat(900_000)));
-    let proxies = [Fault::Flood, dense].map(|fault| {
-        let proxy = Proxy::start(&bed.downstream.user("operator"), "");
-        proxy.always(fault);
-        proxy
-    });
+    let dense = |count| format!("[{}0]", "{\"a\":0},".repeat(count));
+    let smuggled = json!({"$serde_json::private::RawValue": dense(700_000)}).to_string();
+    let wordy = json!({"kind": "Status", "message": "x".repeat(1 << 20)}).to_string();
+    let proxies =
+        [Fault::Flood, Fault::Reply(200, dense(900_000)), Fault::Reply(200, smuggled), Fault::Reply(500, wordy)].map(
+            |fault| {
+                let proxy = Proxy::start(&bed.downstream.user("operator"), "");
+                proxy.always(fault);
+                proxy
+            },
+        );
     let floods = names("flood", 30);
-    for (name, proxy) in floods.iter().map(|name| (&**name, &proxies[0])).chain([("dense", &proxies[1])]) {
+    let others = ["dense", "smuggled", "wordy"].into_iter().zip(&proxies[1..]);
+    for (name, proxy) in floods.iter().map(|name| (&**name, &proxies[0])).chain(others) {
         bed.kubeconfig_secret(name, json!({"value": proxy.kubeconfig()}));
         bed.add_cluster(name, json!({}));
     }
@@ -64,6 +70,8 @@ fn many_clusters_that_reply_without_end_cannot_fill_the_memory() {
     bed.wait_for("edge", "Ready");
     floods.iter().for_each(|name| drop(bed.wait_for(name, "Unreachable")));
     until("it is refused", || bed.wait_for("dense", "Unreachable").contains("more than 100000 values"));
+    until("it is left out", || bed.wait_for("wordy", "Unreachable").contains("too long to show"));
+    bed.wait_for("smuggled", "Unreachable");
     let peak = operator.memory_mib("VmHWM");
     assert!(peak < MEMORY_CAP_MIB, "{peak} MiB");
 }
