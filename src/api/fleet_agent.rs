@@ -147,7 +147,8 @@ pub struct ChangeReason {
     pub new_source: Option<String>,
 }
 
-/// What the cache keeps of a FleetAgent: enough to tell that a report need not be written.
+/// What the cache keeps of a FleetAgent: enough to tell that a report need not be written, and to
+/// write its conditions without a read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReportSummary {
     pub uid: Box<str>,

@@ -5,8 +5,8 @@ use std::{collections::HashSet, sync::LazyLock};
 use arcstr::ArcStr;
 use parking_lot::Mutex;
 
-/// An unused text stays until the pool is full, so long ones are kept out.
-const MAX_BYTES: usize = 4096;
+/// Texts that nobody uses are dropped each time this much has been added.
+const SWEEP_BYTES: usize = 128 << 10;
 
 static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
 
@@ -15,23 +15,23 @@ pub fn shared(text: &str) -> ArcStr {
 }
 
 #[derive(Default)]
-struct Pool(HashSet<ArcStr>);
+struct Pool {
+    texts: HashSet<ArcStr>,
+    added_bytes: usize,
+}
 
 impl Pool {
     fn shared(&mut self, text: &str) -> ArcStr {
-        if text.is_empty() || text.len() > MAX_BYTES {
-            return text.into();
-        }
-        if let Some(known) = self.0.get(text) {
+        if let Some(known) = self.texts.get(text) {
             return known.clone();
         }
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|text| ArcStr::strong_count(text) > Some(1));
-            // Without room to spare, the next few texts would each cost a sweep.
-            self.0.reserve(self.0.len() / 8);
+        self.added_bytes += text.len();
+        if self.added_bytes > SWEEP_BYTES {
+            self.added_bytes = 0;
+            self.texts.retain(|text| ArcStr::strong_count(text) > Some(1));
         }
         let new = ArcStr::from(text);
-        self.0.insert(new.clone());
+        self.texts.insert(new.clone());
         new
     }
 }
@@ -44,8 +44,8 @@ mod tests {
     fn a_text_stays_shared_while_it_is_used_and_no_longer() {
         let mut pool = Pool::default();
         let kept = pool.shared("kept");
-        (0..10_000).for_each(|number| drop(pool.shared(&number.to_string())));
+        (0..10_000).for_each(|number| drop(pool.shared(&format!("{number:1024}"))));
         assert!(ArcStr::ptr_eq(&kept, &pool.shared("kept")));
-        assert!(pool.0.len() < 10, "{}", pool.0.len());
+        assert!(pool.texts.len() <= SWEEP_BYTES / 1024 + 2, "{}", pool.texts.len());
     }
 }

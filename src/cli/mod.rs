@@ -77,8 +77,7 @@ pub fn main() -> ExitCode {
             Command::Release(arguments) => release::run(arguments).await,
         }
     };
-    // The API servers set the pace long before one worker is busy. More would each take a heap, and wake each other.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(execute);
         // A name lookup that hangs must not keep the process alive.

@@ -5,6 +5,7 @@ use std::{cell::RefCell, collections::BTreeMap, net::SocketAddr, process::ExitCo
 use clap::builder::BoolishValueParser;
 use tokio::{
     net::TcpListener,
+    runtime::{Builder, Runtime},
     signal::unix::{SignalKind, signal},
 };
 use tracing::Level;
@@ -19,7 +20,7 @@ use crate::{
     },
     limits,
     runtime::{
-        client::WriteGate,
+        client::{Client, WriteGate},
         leadership::{Leadership, Timings},
     },
     telemetry::{Telemetry, health, logs},
@@ -119,6 +120,14 @@ fn timings(fence: Duration) -> Result<Timings, Error> {
     Ok(Timings { lease, renew_deadline, retry, fence: fence.max(lease) })
 }
 
+/// The controllers' own thread, so that no reconcile can hold up the Leases and the probes. The API
+/// servers set the pace long before it is busy. More threads would each take a heap, and wake each other.
+fn worker() -> std::io::Result<&'static Runtime> {
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    // It lasts as long as the process: dropping it would wait for any name lookup that hangs.
+    Ok(Box::leak(Box::new(runtime)))
+}
+
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     logs::init(arguments.log_format, if arguments.debug { Level::DEBUG } else { arguments.log_level });
@@ -171,11 +180,13 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), address = %listener.local_addr()?, "listening");
     tokio::spawn(health::serve(listener, telemetry.clone()));
 
-    let client = connection.client;
-    let mut leadership = Leadership::new(&client, &arguments.namespace, timings, arguments.takeover, telemetry.clone());
+    let mut leadership =
+        Leadership::new(&connection.client, &arguments.namespace, timings, arguments.takeover, telemetry.clone());
     leadership.annotate(Announcement::ANNOTATION, serde_json::to_string(&announcement)?);
+    let worker = worker()?;
+    let client = worker.spawn(async { Client::new(connection.config) }).await??;
     let controllers =
-        |gate| tokio::spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
+        |gate| worker.spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
     let operate = async {
         if arguments.observe {
             // The gate never opens.

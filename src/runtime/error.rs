@@ -49,6 +49,11 @@ impl RequestError {
         self.has_status(409)
     }
 
+    /// Someone else has changed or deleted the object since we saw it.
+    pub fn is_stale_view(&self) -> bool {
+        self.is_conflict() || self.is_not_found()
+    }
+
     pub fn is_not_leading(&self) -> bool {
         matches!(self.fault, Fault::NotLeading)
     }

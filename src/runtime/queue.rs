@@ -146,7 +146,7 @@ impl Queue {
         match result {
             Some(Ok(None)) => return,
             Some(Ok(Some(delay))) => return self.schedule(key, delay),
-            Some(Err(error)) if (error.is_conflict() || error.is_not_found()) && attempts < 5 => {
+            Some(Err(error)) if error.is_stale_view() && attempts < 5 => {
                 tracing::debug!(controller = self.name, object = %self.label(&key), "retrying from a fresh view: {error}");
             }
             Some(Err(error)) => {

@@ -135,7 +135,7 @@ pub async fn send(context: &Context, step: &Step, link: Option<&Link>, slot: &mu
         _ => slot.lend(PATIENCE, client.send(write)).await,
     };
     reply.map_err(|mut error| {
-        if error.is_conflict() || error.is_not_found() || error.is_not_leading() {
+        if error.is_stale_view() || error.is_not_leading() {
             // Someone else wrote first. The next plan starts from what they left.
             error.redact(|text| explainer.redact(text));
             return Failure::Transient(error);

@@ -68,6 +68,16 @@ fn recalled(summary: &ReportSummary, revision: u64, findings: &Findings) -> Opti
     })
 }
 
+async fn read_or_create(context: &Context, cluster: &Cluster, is_known: bool) -> Result<Value, RequestError> {
+    if is_known && let Some(live) = context.read(&Kind::FleetAgent.id(&cluster.key)).await? {
+        return Ok(live);
+    }
+    let mut owner = objectset::owner_reference(&cluster.as_owner());
+    owner["controller"] = true.into();
+    let fields = json!({"metadata": {"ownerReferences": [owner]}, "spec": FleetAgentSpec {}});
+    context.send(&Write::Upsert(Kind::FleetAgent.object(&cluster.key, fields))).await
+}
+
 pub async fn fleet_agent(
     context: &Context,
     cluster: &Cluster,
@@ -75,7 +85,7 @@ pub async fn fleet_agent(
     memory: &mut Memory,
 ) -> Result<(), RequestError> {
     let (id, now) = (Kind::FleetAgent.id(&cluster.key), Timestamp::now());
-    // The revision first: if the summary is newer, the write fails and is made again.
+    // The revision first: if the summary is newer, the write fails rather than lose anything.
     let revision = context.caches.reports.revision(&cluster.key);
     let summary = context.caches.reports.get(&cluster.key);
     let is_current = |summary: &ReportSummary| {
@@ -87,30 +97,28 @@ pub async fn fleet_agent(
         return Ok(());
     }
 
-    let mut owner = objectset::owner_reference(&cluster.as_owner());
-    owner["controller"] = true.into();
-    let blank = Kind::FleetAgent
-        .object(&cluster.key, json!({"metadata": {"ownerReferences": [owner]}, "spec": FleetAgentSpec {}}));
-    let existing = match summary {
-        Some(summary) if summary.cluster_uid == cluster.uid => {
-            match recalled(&summary, revision, findings).filter(|_| memory.unreported.is_empty()) {
-                None => context.read(&id).await?,
-                enough => enough,
-            }
+    // One from a backup, or from an earlier Cluster of this name, gets its owner back.
+    let summary = summary.filter(|summary| summary.cluster_uid == cluster.uid);
+    let write = async |live: Value| {
+        let old: FleetAgentStatus = serde_json::from_value(live["status"].clone()).unwrap_or_default();
+        let new = findings.status(&old, &memory.unreported, now);
+        if let Some(status) = json::merge_patch(&live["status"], &stored_form(&new)) {
+            let metadata = json!({"resourceVersion": live.text("/metadata/resourceVersion")});
+            context.send(&Write::PatchStatus(id.clone(), json!({"metadata": metadata, "status": status}))).await?;
         }
-        // One from a backup, or from an earlier Cluster of this name, gets its owner back.
-        _ => None,
+        Ok::<_, RequestError>((old, new))
     };
-    let live = match existing {
-        Some(live) => live,
-        None => context.send(&Write::Upsert(blank)).await?,
-    };
-    let old: FleetAgentStatus = serde_json::from_value(live["status"].clone()).unwrap_or_default();
-    let new = findings.status(&old, &memory.unreported, now);
-    if let Some(status) = json::merge_patch(&live["status"], &stored_form(&new)) {
-        let metadata = json!({"resourceVersion": live.text("/metadata/resourceVersion")});
-        context.send(&Write::PatchStatus(id, json!({"metadata": metadata, "status": status}))).await?;
+    let mut written = None;
+    if let Some(live) = summary.as_ref().and_then(|summary| recalled(summary, revision, findings))
+        && memory.unreported.is_empty()
+    {
+        // If the cache is behind, a read puts that right.
+        written = Some(write(live).await).filter(|result| !result.as_ref().is_err_and(RequestError::is_stale_view));
     }
+    let (old, new) = match written {
+        Some(written) => written?,
+        None => write(read_or_create(context, cluster, summary.is_some()).await?).await?,
+    };
 
     let cluster = cluster.as_owner();
     for change in new.changes.iter().take(std::mem::take(&mut memory.unreported).len()).rev() {

@@ -81,3 +81,18 @@ fn the_report_waits_for_a_conflict_on_the_clusters_status_but_for_no_other_failu
     refuse_status(500);
     until_equal(json!("False"), || bed.report("edge").condition("Ready")["status"].clone());
 }
+
+#[test]
+fn news_of_health_does_not_wait_for_a_stalled_watch_of_the_reports() {
+    let bed = bed();
+    let mut rig = Rig::new(&bed, &[]);
+    rig.import("edge");
+    rig.restart();
+    bed.wait_for("edge", "Registering");
+    rig.management.stall_watches(Some("fleetagents"));
+    bed.management.patch("fleetagents", "fleet-default/edge", json!({"metadata": {"labels": {"unseen": "edit"}}}));
+
+    let _agents = bed.agents();
+    bed.wait_for("edge", "Ready");
+    assert_eq!(bed.history("edge").len(), 1);
+}
