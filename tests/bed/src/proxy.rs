@@ -64,6 +64,7 @@ struct Shared {
     /// A watch ends when this changes.
     epoch: AtomicU32,
     connections: AtomicUsize,
+    signs_in: AtomicBool,
     is_closed: AtomicBool,
 }
 
@@ -84,6 +85,7 @@ impl Proxy {
             stalled: RwLock::default(),
             epoch: AtomicU32::default(),
             connections: AtomicUsize::default(),
+            signs_in: AtomicBool::default(),
             is_closed: AtomicBool::default(),
         });
         let proxy = Self { shared: shared.clone(), port: listener.local_addr().unwrap().port() };
@@ -113,6 +115,11 @@ impl Proxy {
 
     pub fn always(&self, fault: Fault) {
         self.rule(move |_| fault.clone());
+    }
+
+    /// Gives requests without a token the upstream's. Go's client sends none over plain HTTP.
+    pub fn sign_in_for_clients(&self) {
+        self.shared.signs_in.store(true, Ordering::Relaxed);
     }
 
     pub fn stall_watches(&self, of: Option<&str>) {
@@ -198,6 +205,10 @@ impl Shared {
             .filter(|(name, _)| ["authorization", "content-type", "accept"].contains(&&*name.to_lowercase()))
         {
             request = request.header(*name, *value);
+        }
+        let has_token = request.headers_ref().is_some_and(|headers| headers.contains_key("authorization"));
+        if !has_token && self.signs_in.load(Ordering::Relaxed) {
+            request = request.header("authorization", format!("Bearer {}", self.upstream.token));
         }
         let agent = &self.upstream.agent;
         let reply = match method {
