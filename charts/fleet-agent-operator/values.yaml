@@ -37,6 +37,7 @@ extraEnv: []
 
 # With two, one stands by, and a PodDisruptionBudget keeps one running.
 replicas: 1
+# Enough for 3,000 clusters. For 10,000, request 150m and 128Mi. docs/performance.md has the measurements.
 resources:
   requests:
     cpu: 50m
