@@ -49,8 +49,14 @@ spec:
             description: 'There is nothing to set: edit the Cluster of the same name.'
             type: object
           status:
+            description: What an earlier look has shown, and a later one may be unable to. It only ever prevents writes.
             nullable: true
             properties:
+              admitted:
+                description: A digest for each object that the cluster's admission has changed, of what was wanted and what was stored.
+                items:
+                  type: string
+                type: array
               applied:
                 description: What the agent was last given, or found to have.
                 nullable: true
@@ -218,6 +224,21 @@ spec:
                   - value
                   type: object
                 type: array
+              takenOver:
+                description: Set once another management cluster has taken the agent.
+                nullable: true
+                properties:
+                  apiServerURL:
+                    description: The other management cluster's URL. Empty if the agent's objects did not tell.
+                    type: string
+                  redeployAgentGeneration:
+                    description: The Cluster's at that time. Raising it takes the agent back.
+                    format: int64
+                    type: integer
+                required:
+                - apiServerURL
+                - redeployAgentGeneration
+                type: object
               turn:
                 description: The cluster's place in a fleet-wide change, from when it may begin until it has proved itself.
                 nullable: true

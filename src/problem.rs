@@ -17,6 +17,7 @@ pub enum Cause {
     RegistrationTokenMismatch,
     SecretMissing,
     SecretNotAllowed,
+    TargetNotAllowed,
     UnsupportedVersion,
     WaitingForURL,
     WaitingForToken,

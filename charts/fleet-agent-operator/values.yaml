@@ -23,6 +23,10 @@ fleet:
   # false leaves the local Cluster to someone else. Fleet's own --disable-bootstrap is followed too.
   bootstrap: true
 
+# When Fleet is upgraded to a version that the operator does not know:
+# hold:      running agents stay as they are, and new and lost ones get the last known image.
+# hand-back: Fleet's own agent management resumes, until the operator knows the version.
+onUnknownVersion: hold
 # How often each imported agent is checked when nothing suggests a change.
 repairInterval: 10m
 # How long Fleet stays on standby after the operator has stopped.
@@ -46,6 +50,7 @@ resources:
     memory: 512Mi
 # kubernetes.io/os is always linux.
 nodeSelector: {}
+# cattle.io/os=linux:NoSchedule is always tolerated.
 tolerations: []
 affinity: {}
 priorityClassName: ""
@@ -77,6 +82,14 @@ metrics:
     namespace: ""
     labels:
       grafana_dashboard: "1"
+
+backup:
+  # A ResourceSet for rancher-backup, named like the operator's Deployment. It needs rancher-backup's CRDs.
+  resourceSet:
+    enabled: false
+    # A Backup names only one ResourceSet, so ours takes in this one's selectors at each install and upgrade.
+    # With "", it holds the operator alone.
+    extends: rancher-resource-set-full
 
 networkPolicy:
   # Admits only the metrics port.

@@ -33,7 +33,7 @@ pub fn plan(
 
     // Fleet knows nothing of our flags and policies.
     let installation = Installation { process: &Tuning::default(), ..installation };
-    let fleets = resolve(Inputs { installation, cluster, policies: [None; 2], secret: None, deployed: None })?;
+    let fleets = resolve(Inputs::new(installation, cluster, [None; 2]))?;
     let kind = if fleets.version.has(Feature::SplitContainers) { Kind::StatefulSet } else { Kind::Deployment };
     if let Some(bundled) = bundle.and_then(LiveBundle::workload).filter(|_| !installation.config.leave_bundles_alone) {
         if bundled["kind"] != kind.name() {

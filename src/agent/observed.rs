@@ -5,7 +5,12 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use serde_json::Value;
 
-use super::{compare::workload, endpoint::Endpoint, render::PREVIOUS_CREDENTIAL, state::State};
+use super::{
+    compare::workload,
+    endpoint::Endpoint,
+    render::{OWN_SECRETS, PREVIOUS_CREDENTIAL},
+    state::State,
+};
 use crate::{
     api::{Key, Kind, ObjectId},
     fleet::{keys, names},
@@ -49,7 +54,7 @@ impl Observed {
     /// The management URL and CA that the agent has, wherever it lives.
     pub fn deployed_endpoint(&self, namespace: &str) -> Option<Endpoint> {
         let mut agents = std::iter::once(self.agent(namespace)).chain(self.formers());
-        let access = agents.find_map(|agent| agent.credential().or(agent.bootstrap()).or(agent.previous()))?;
+        let access = agents.find_map(|agent| agent.access().or(agent.previous()))?;
         Some(access.endpoint).filter(|endpoint| !endpoint.url.is_empty())
     }
 }
@@ -105,10 +110,7 @@ impl<'a> LiveAgent<'a> {
 
     /// The pull Secrets that an agent manager copied here.
     pub fn copied_secrets(&self) -> impl Iterator<Item = &'a Value> + use<'a> {
-        self.all(Kind::Secret).filter(|secret| {
-            let is_reserved = [names::AGENT, names::BOOTSTRAP_SECRET, PREVIOUS_CREDENTIAL].contains(&secret.name());
-            !is_reserved && is_prunable(secret)
-        })
+        self.all(Kind::Secret).filter(|secret| !OWN_SECRETS.contains(&secret.name()) && is_prunable(secret))
     }
 
     pub fn credential(&self) -> Option<Access<'a>> {
@@ -121,6 +123,11 @@ impl<'a> LiveAgent<'a> {
 
     pub fn bootstrap(&self) -> Option<Access<'a>> {
         self.get(Kind::Secret, names::BOOTSTRAP_SECRET).map(Access::from_bootstrap)
+    }
+
+    /// What the agent would start with.
+    pub fn access(&self) -> Option<Access<'a>> {
+        self.credential().or(self.bootstrap())
     }
 
     /// Whether the agent here is that Cluster's. Another Cluster's agent is never ours to remove.
@@ -174,14 +181,20 @@ impl<'a> Access<'a> {
         Self { secret, endpoint: Endpoint::of_secret(secret), token: secret.secret_text("token"), cluster: None }
     }
 
-    /// Reads the token's own claims. They are not verified, and only tell where to look.
     pub fn account(&self) -> Option<Account> {
-        let payload = BASE64_URL_SAFE_NO_PAD.decode(self.token.split('.').nth(1)?).ok()?;
+        Account::of(&self.token)
+    }
+}
+
+impl Account {
+    /// Reads the token's own claims. They are not verified, and only tell where to look.
+    pub fn of(token: &str) -> Option<Self> {
+        let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
         let claims = crate::json::parse(payload);
         let claim = |name: &str| claims[format!("kubernetes.io/serviceaccount/{name}")].as_str();
         let (namespace, secret) = (claim("namespace")?, claim("secret.name")?);
         let uid = claim("service-account.uid")?.to_owned();
         (names::is_dns_label(namespace) && names::is_dns_subdomain(secret))
-            .then(|| Account { secret: Key::new(namespace, secret), uid })
+            .then(|| Self { secret: Key::new(namespace, secret), uid })
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     },
     digest::Digest,
     json,
-    problem::{Problem, printable},
+    problem::{Cause, Problem, printable},
 };
 
 pub const HISTORY: usize = 10;
@@ -139,6 +139,7 @@ fn hold_message(hold: Hold) -> String {
             format!("The same repair keeps being needed, so the next waits until {until}. Find what undoes it.")
         }
         Hold::RepairRate { .. } => format!("Many agents need a repair, so this one waits until {until}."),
+        Hold::UnknownVersion => "A restart is held until the operator knows this version of Fleet.".to_owned(),
         Hold::ByUser => format!("A restart is held by annotation {HOLD_ANNOTATION} or an AgentPolicy's holdRestarts."),
         Hold::FleetUpgrade { .. } => format!(
             "A restart is held until {until}, or until Fleet's Deployment and its agent image have the same version."
@@ -195,9 +196,11 @@ impl Findings {
 
     /// A broken agent matters more than a change that waits.
     fn is_health_the_news(&self) -> bool {
+        let is_waiting = Urgency::of(self.standing.reason()) != Urgency::Troubled
+            || self.standing.reason() == Cause::UnsupportedVersion.name();
         self.standing == Standing::UpToDate
             || self.health == Some(Health::APIUnreachable)
-            || (Urgency::of(self.standing.reason()) != Urgency::Troubled && self.is_unhealthy())
+            || (is_waiting && self.is_unhealthy())
     }
 
     pub fn is_unhealthy(&self) -> bool {

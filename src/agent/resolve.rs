@@ -4,8 +4,10 @@ use serde_json::{Value, json};
 
 use super::{
     endpoint::{self, Endpoint, TlsMode},
-    render::PREVIOUS_CREDENTIAL,
+    rancher,
+    render::OWN_SECRETS,
     settings::{Settings, Source, Sourced},
+    unknown_version::{KnownImage, known_version},
 };
 use crate::{
     api::{Kind, ObjectId, agent_policy::Rules, cluster::Cluster},
@@ -41,6 +43,17 @@ pub struct Inputs<'a> {
     pub secret: Option<&'a Endpoint>,
     /// The ones that the agent has now, if we have looked.
     pub deployed: Option<&'a Endpoint>,
+    /// The Secret is about to get its URL and CA, so the ConfigMap's do not apply.
+    pub expects_secret: bool,
+    /// For when we do not know the ConfigMap's Fleet.
+    pub known_image: Option<&'a KnownImage>,
+}
+
+impl<'a> Inputs<'a> {
+    /// With no Secret, and nothing known of the agent.
+    pub fn new(installation: Installation<'a>, cluster: &'a Cluster, policies: [Option<&'a Rules>; 2]) -> Self {
+        Self { installation, cluster, policies, secret: None, deployed: None, expects_secret: false, known_image: None }
+    }
 }
 
 pub fn resolve(inputs: Inputs) -> Result<Settings, Problem> {
@@ -61,10 +74,12 @@ pub fn resolve(inputs: Inputs) -> Result<Settings, Problem> {
     let interval = |value| Sourced::first([(Source::ConfigMap, value)], GoDuration::ZERO);
 
     let (url, ca) = management_endpoint(inputs)?;
-    let version = installation.version()?;
+    let (image, version) = image_and_version(inputs, spec.text("/privateRepoURL"))?;
     let debug = installation.debug();
     let mut settings = Settings {
         cluster: cluster.key.clone(),
+        is_ranchers: rancher::is_ranchers(cluster),
+        is_local: rancher::is_local(cluster, config),
         is_imported: cluster.kubeconfig_secret.is_some(),
         client_id: own_text("/clientID", ""),
         redeploy_generation: Sourced::first([(Source::Cluster, spec["redeployAgentGeneration"].as_i64())], 0),
@@ -73,7 +88,7 @@ pub fn resolve(inputs: Inputs) -> Result<Settings, Problem> {
         ca,
         tls_mode: installation.tls_mode()?,
         namespace: own_text("/agentNamespace", installation.system_namespace),
-        image: in_private_registry(installation.image()?, config, spec.text("/privateRepoURL")),
+        image,
         pull_policy: configured(&config.agent_image_pull_policy),
         pull_secrets: pull_secrets(&spec, config, *version),
         checkin_interval: interval(config.checkin_interval),
@@ -102,6 +117,7 @@ pub fn resolve(inputs: Inputs) -> Result<Settings, Problem> {
         disruption_budget: Sourced::first([(Source::Cluster, disruption_budget(cluster, &spec)?)], Value::Null),
         version,
         notes: Vec::new(),
+        unknown_version: installation.unknown_version(),
     };
     validate(&settings, inputs)?;
     settings.notes = notes(&settings, config);
@@ -131,6 +147,7 @@ fn preference_for_agent_nodes() -> Value {
 fn management_endpoint(inputs: Inputs) -> Result<(Sourced<String>, Sourced<String>), Problem> {
     let config = inputs.installation.config;
     let choose = |from_secret: Option<&str>, from_config: Option<&str>| {
+        let from_config = from_config.filter(|_| !inputs.expects_secret);
         let candidates = [(Source::Secret, from_secret), (Source::ConfigMap, from_config)];
         Sourced::first(candidates.map(|(source, value)| (source, value.and_then(text))), String::new())
     };
@@ -159,6 +176,24 @@ fn management_endpoint(inputs: Inputs) -> Result<(Sourced<String>, Sourced<Strin
         }
     }
     Ok((url, ca))
+}
+
+fn image_and_version(inputs: Inputs, registry: &str) -> Result<(Sourced<String>, Sourced<Version>), Problem> {
+    let (installation, configured) = (inputs.installation, inputs.installation.image()?);
+    let unknown = match installation.version() {
+        Ok(version) => return Ok((in_private_registry(configured, installation.config, registry), version)),
+        Err(unknown) => unknown,
+    };
+    let Some(known @ (KnownImage::Own(name) | KnownImage::Shared(name))) = inputs.known_image else {
+        return Err(unknown);
+    };
+    let version = Sourced::first([(Source::Deployed, Some(known_version(name).ok_or(unknown)?))], Version::NEWEST);
+    let candidates = [(Source::Deployed, Some(name.clone())), (configured.source, Some(configured.value))];
+    let image = Sourced::first(candidates, String::new());
+    match known {
+        KnownImage::Own(_) => Ok((image, version)),
+        KnownImage::Shared(_) => Ok((in_private_registry(image, installation.config, registry), version)),
+    }
 }
 
 fn in_private_registry(image: Sourced<String>, config: &Config, registry: &str) -> Sourced<String> {
@@ -214,8 +249,7 @@ fn validate(settings: &Settings, inputs: Inputs) -> Result<(), Problem> {
             "spec.agentSchedulingCustomization.priorityClass.preemptionPolicy must be Never or PreemptLowerPriority",
         );
     }
-    let reserved = [names::AGENT, names::BOOTSTRAP_SECRET, PREVIOUS_CREDENTIAL];
-    let is_unusable = |name: &&String| !names::is_dns_subdomain(name) || reserved.contains(&name.as_str());
+    let is_unusable = |name: &&String| !names::is_dns_subdomain(name) || OWN_SECRETS.contains(&name.as_str());
     match settings.copied_pull_secrets().iter().find(is_unusable) {
         Some(name) => Err(inputs.installation.invalid_config(&format!("imagePullSecrets cannot name {name:?}"))),
         None => Ok(()),
@@ -254,7 +288,7 @@ impl Installation<'_> {
         Problem::new(Cause::InvalidConfig, self.config_map(), fault, "Correct its key \"config\".")
     }
 
-    fn image(&self) -> Result<Sourced<String>, Problem> {
+    pub fn image(&self) -> Result<Sourced<String>, Problem> {
         let candidates = [
             (Source::ConfigMap, text(&self.config.agent_image)),
             (Source::FleetController, self.controller.and_then(FleetController::agent_image)),
@@ -275,8 +309,13 @@ impl Installation<'_> {
         }
         let (oldest, newest) = (Version::OLDEST.minor(), Version::NEWEST);
         let fault = format!("the agent image is Fleet {}, but this operator knows {oldest} to {newest}", *version);
-        let remedy = "Agents are left as they are. Upgrade the operator, or choose a manifest with --fleet-version.";
+        let remedy = "Upgrade the operator, or choose a manifest with --fleet-version.";
         Err(Problem::new(Cause::UnsupportedVersion, self.config_map(), fault, remedy))
+    }
+
+    /// Set if the ConfigMap is valid but for its version.
+    pub fn unknown_version(&self) -> Option<Problem> {
+        self.version().err().filter(|problem| problem.cause == Cause::UnsupportedVersion)
     }
 
     fn tls_mode(&self) -> Result<Sourced<TlsMode>, Problem> {

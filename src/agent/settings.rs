@@ -9,6 +9,7 @@ use crate::{
     api::Key,
     fleet::{duration::GoDuration, version::Version},
     json::JsonExt,
+    problem::Problem,
 };
 
 /// The agent reads an interval of zero as this.
@@ -68,6 +69,10 @@ impl<T> Deref for Sourced<T> {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub cluster: Key,
+    /// Rancher has made the Cluster.
+    pub is_ranchers: bool,
+    /// It is the Cluster through which the management cluster manages itself.
+    pub is_local: bool,
     /// Whether we reach the cluster through a kubeconfig. If not, the Bundle is all we have.
     pub is_imported: bool,
     pub client_id: Sourced<String>,
@@ -112,6 +117,8 @@ pub struct Settings {
     pub disruption_budget: Sourced<Value>,
 
     pub notes: Vec<String>,
+    /// Set if we do not know the ConfigMap's Fleet, so that the image and version are the last known ones.
+    pub unknown_version: Option<Problem>,
 }
 
 impl Settings {

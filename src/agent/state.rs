@@ -3,9 +3,10 @@
 //! This is stored data: later releases must read it, so fields may be added but never changed.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{fleet::names, json::JsonExt};
+use super::endpoint::normalised_url;
+use crate::{digest::Digest, fleet::names, json::JsonExt};
 
 pub const ANNOTATION: &str = "fleet-agent-operator.io/state";
 const VERSION: u32 = 1;
@@ -29,6 +30,14 @@ pub struct State {
     pub step: Option<Step>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub r#move: Option<Move>,
+    /// The [`owner_mark`] of the Cluster that last wrote the ConfigMap.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+}
+
+/// A restored or recreated Cluster has a new UID, so this tells it from the original.
+pub fn owner_mark(cluster_uid: &str) -> String {
+    Digest::of(cluster_uid).to_string()
 }
 
 /// A move to another management URL, CA or TLS mode, with what it takes to undo it.
@@ -45,6 +54,13 @@ pub struct Move {
     pub credential: String,
     pub ca: Option<String>,
     pub tls_mode: String,
+}
+
+impl Move {
+    /// The value of [`Move::to`].
+    pub fn destination(url: &str, ca_digest: &str, tls_mode: &str) -> Digest {
+        Digest::of_json(&json!([normalised_url(url), ca_digest, tls_mode]))
+    }
 }
 
 /// A restart, recorded before it begins. It is over when the objects that it names are gone, so
@@ -80,8 +96,6 @@ impl State {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -4,13 +4,20 @@
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::settings::{Settings, Source};
+use super::{
+    endpoint::normalised_url,
+    settings::{Settings, Source},
+};
 use crate::{
     api::cluster::Cluster,
     fleet::{config::Config, hashes, schemas, version::Feature},
     json::{self, JsonExt, or_null},
-    problem::Problem,
+    problem::{Cause, Problem},
 };
+
+/// Fields that only an import changes, and that the CRD of every Fleet keeps.
+const IMPORT_FIELDS: [&str; 5] =
+    ["agentDeployedGeneration", "agentConfigChanged", "apiServerURL", "apiServerCAHash", "agent"];
 
 /// The state of Fleet's three steps.
 #[derive(Clone, Copy, Default)]
@@ -56,13 +63,30 @@ pub fn patch(cluster: &Cluster, progress: Progress, now: Timestamp) -> Option<Va
     let steps =
         [("Processed", progress.processed), ("Imported", progress.imported), ("Reconciled", progress.reconciled)];
     let mut conditions = current.items("/conditions").to_vec();
+    // Harvester's upgrade waits for the time on Imported, which Fleet moves with each import.
+    let has_imported = progress.deployed.is_some() && IMPORT_FIELDS.iter().any(|name| fields.contains_key(*name));
     for (name, problem) in steps {
-        set_condition(&mut conditions, name, problem, now);
+        set_condition(&mut conditions, name, problem, has_imported && name == "Imported", now);
     }
     if conditions != current.items("/conditions") {
         fields.insert("conditions".into(), conditions.into());
     }
     (!fields.is_empty()).then(|| cluster.guarded(json!({"status": fields})))
+}
+
+/// Whether the status says that the agent has what the spec asks for, and this URL unless it is empty.
+pub fn is_recorded_as_imported(cluster: &Cluster, url: &str) -> bool {
+    let (current, Ok(spec)) = (cluster.status(), cluster.spec()) else { return false };
+    current["agentDeployedGeneration"] == spec["redeployAgentGeneration"].as_i64().unwrap_or_default()
+        && current["agentConfigChanged"] != true
+        && (url.is_empty() || normalised_url(url) == normalised_url(current.text("/apiServerURL")))
+        && !into_fields(spec_hashes(&spec, &current)).iter().any(|(name, hash)| differs(&current[name], hash))
+}
+
+/// Whether a problem turns Imported False, which Rancher shows as an error. Fleet does not contact a
+/// cluster whose agent has its settings, so it never fails over merely being unable to.
+pub fn fails_the_import(problem: &Problem, has_its_settings: bool) -> bool {
+    !(has_its_settings && matches!(problem.cause, Cause::Unreachable | Cause::Unauthorized | Cause::SecretMissing))
 }
 
 fn into_fields(object: Value) -> Map<String, Value> {
@@ -115,7 +139,7 @@ fn deployed(settings: &Settings, config: &Config, current: &Value) -> Map<String
 }
 
 /// Conditions in Fleet's style. Those of its other controllers keep their place.
-fn set_condition(conditions: &mut Vec<Value>, name: &str, problem: Option<&Problem>, now: Timestamp) {
+fn set_condition(conditions: &mut Vec<Value>, name: &str, problem: Option<&Problem>, is_news: bool, now: Timestamp) {
     let wanted = json::without_nulls(json!({
         "type": name,
         "status": if problem.is_some() { "False" } else { "True" },
@@ -124,8 +148,57 @@ fn set_condition(conditions: &mut Vec<Value>, name: &str, problem: Option<&Probl
         "lastUpdateTime": json::timestamp(now),
     }));
     match conditions.iter_mut().find(|condition| condition["type"] == name) {
-        Some(current) if ["/status", "/message"].iter().all(|field| current.text(field) == wanted.text(field)) => {}
+        Some(current) if !is_news && ["/status", "/message"].iter().all(|at| current.text(at) == wanted.text(at)) => {}
         Some(current) => *current = wanted,
         None => conditions.push(wanted),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{agent::tests::simulation::Input, api::RawObject};
+
+    fn cluster(spec: &Value, status: &Value) -> Cluster {
+        Cluster::from_raw(
+            &RawObject::from_value(&json!({"metadata": {}, "spec": spec, "status": status})).unwrap(),
+            None,
+        )
+    }
+
+    /// Brings the status up to date for an agent that has everything. Returns whether that took a patch.
+    fn report(input: &Input, status: &mut Value, second: i64) -> bool {
+        let (settings, config) = (input.resolve(None).unwrap(), Config::default());
+        let progress = Progress { deployed: Some((&settings, &config)), ..Progress::default() };
+        let patch = patch(&cluster(&input.spec, status), progress, Timestamp::from_second(second).unwrap());
+        patch.inspect(|patch| json::merge(status, &patch["status"])).is_some()
+    }
+
+    #[test]
+    fn the_time_on_imported_moves_with_a_served_generation_and_not_otherwise() {
+        let (mut input, mut status) = (Input::default(), json!({}));
+        assert!(report(&input, &mut status, 1) && !report(&input, &mut status, 2));
+        input.spec["redeployAgentGeneration"] = 1.into();
+        report(&input, &mut status, 3);
+        let times = status.items("/conditions").iter().map(|it| it.time("/lastUpdateTime").unwrap().as_second());
+        assert_eq!(times.collect::<Vec<_>>(), [1, 3, 1]);
+    }
+
+    #[test]
+    fn being_out_of_reach_fails_an_import_only_while_a_change_waits() {
+        let (input, mut status) = (Input::default(), json!({}));
+        report(&input, &mut status, 1);
+        let is_imported = |change: Value, url| {
+            let mut spec = input.spec.clone();
+            json::merge(&mut spec, &change);
+            is_recorded_as_imported(&cluster(&spec, &status), url)
+        };
+        assert!(is_imported(json!({}), "https://localhost:1/") && is_imported(json!({}), ""));
+        assert!(!is_imported(json!({}), "https://localhost:2") && !is_imported(json!({"hostNetwork": true}), ""));
+        assert!(!is_imported(json!({"redeployAgentGeneration": 1}), ""));
+
+        let fails = |cause, has_its_settings| fails_the_import(&Problem::new(cause, "a", "b", "c"), has_its_settings);
+        assert!(!fails(Cause::Unreachable, true) && fails(Cause::Unreachable, false));
+        assert!(fails(Cause::SecretNotAllowed, true) && fails(Cause::Conflict, true));
     }
 }

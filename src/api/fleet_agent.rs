@@ -65,6 +65,47 @@ pub struct Details {
     pub notes: Vec<String>,
     /// Set while the agent is on an earlier management URL or CA: Moving, or NeedsHand if it registered itself.
     pub old_endpoint: Option<String>,
+    #[serde(flatten)]
+    pub evidence: Evidence,
+}
+
+/// What an earlier look has shown, and a later one may be unable to. It only ever prevents writes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Evidence {
+    /// Set once another management cluster has taken the agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub taken_over: Option<TakenOver>,
+    /// A digest for each object that the cluster's admission has changed, of what was wanted and what was stored.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub admitted: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TakenOver {
+    /// The other management cluster's URL. Empty if the agent's objects did not tell.
+    #[serde(rename = "apiServerURL")]
+    pub api_server_url: String,
+    /// The Cluster's at that time. Raising it takes the agent back.
+    pub redeploy_agent_generation: i64,
+}
+
+/// Twice the number of objects that an agent usually has.
+const MAX_ADMITTED: usize = 16;
+
+impl Evidence {
+    pub fn note_admitted(&mut self, digest: Option<Digest>) {
+        if let Some(digest) = digest.map(|digest| digest.to_string()).filter(|it| !self.admitted.contains(it)) {
+            self.admitted.insert(0, digest);
+            self.admitted.truncate(MAX_ADMITTED);
+        }
+    }
+
+    /// For keeping: most agents have none.
+    pub fn boxed(&self) -> Option<Box<Self>> {
+        (*self != Self::default()).then(|| Box::new(self.clone()))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -158,6 +199,10 @@ pub struct ReportSummary {
     pub applied: Digest,
     pub applied_digest: Option<Digest>,
     pub applied_namespace: ArcStr,
+    pub applied_image: ArcStr,
+    /// Whether the applied URL or CA came from the kubeconfig Secret, or was held for want of any.
+    pub has_own_endpoint: bool,
+    pub evidence: Option<Box<Evidence>>,
     /// The applied URL and CA.
     pub endpoint: [ArcStr; 2],
     pub registration: Option<Digest>,
@@ -217,6 +262,10 @@ impl ReportSummary {
             applied: digest(&applied),
             applied_digest: Digest::parse(&applied.digest),
             applied_namespace: pool::shared(&applied.namespace),
+            applied_image: pool::shared(&applied.image),
+            has_own_endpoint: (["apiServerURL", "apiServerCA"].iter().filter_map(|name| applied.sources.get(*name)))
+                .any(|source| matches!(source.as_str(), "Secret" | "Deployed")),
+            evidence: status.details.evidence.boxed(),
             endpoint: [&applied.api_server_url, &applied.api_server_ca].map(|text| pool::shared(text)),
             registration: applied.registration.as_deref().and_then(Digest::parse),
             shared: applied.shared.as_deref().and_then(Digest::parse),
@@ -231,6 +280,11 @@ impl ReportSummary {
             repairs: streak(&status.changes).map(Box::new),
             marks: CONDITIONS.map(|of_type| status.condition(of_type).map(mark).unwrap_or_default()),
         }
+    }
+
+    /// Whether the agent has ever been found with all its settings.
+    pub fn was_ever_applied(&self) -> bool {
+        !self.applied_namespace.is_empty()
     }
 
     /// The reason of the Ready condition.

@@ -15,6 +15,7 @@ pub enum Kind {
     ServiceAccount,
     Service,
     Pod,
+    ResourceQuota,
     Deployment,
     StatefulSet,
     Role,
@@ -27,6 +28,8 @@ pub enum Kind {
     Lease,
     Event,
     Cluster,
+    /// Rancher's kind of the same name. An object of it parses as Fleet's, so it must reach no cache.
+    ProvisioningCluster,
     ClusterGroup,
     ClusterRegistration,
     ClusterRegistrationToken,
@@ -39,13 +42,13 @@ pub enum Kind {
 
 impl Kind {
     pub fn name(self) -> &'static str {
-        self.into()
+        if self == Self::ProvisioningCluster { Self::Cluster } else { self }.into()
     }
 
     pub fn api_version(self) -> &'static str {
         use Kind::*;
         match self {
-            Namespace | ConfigMap | Secret | ServiceAccount | Service | Pod => "v1",
+            Namespace | ConfigMap | Secret | ServiceAccount | Service | Pod | ResourceQuota => "v1",
             Deployment | StatefulSet => "apps/v1",
             Role | RoleBinding | ClusterRole | ClusterRoleBinding => "rbac.authorization.k8s.io/v1",
             NetworkPolicy => "networking.k8s.io/v1",
@@ -60,6 +63,7 @@ impl Kind {
             | Bundle
             | BundleDeployment
             | GitRepo => "fleet.cattle.io/v1alpha1",
+            ProvisioningCluster => "provisioning.cattle.io/v1",
             FleetAgent | AgentPolicy => "fleet-agent-operator.io/v1alpha1",
         }
     }

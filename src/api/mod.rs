@@ -19,7 +19,7 @@ mod write;
 pub use identity::{Key, ObjectId};
 pub use kind::Kind;
 pub use raw::{RawObject, Watched};
-pub use write::Write;
+pub use write::{Propagation, Write};
 
 /// Our name, as a field manager, in Leases and in Events.
 pub const OPERATOR: &str = "fleet-agent-operator";

@@ -9,7 +9,7 @@ use crate::fleet::{keys, names};
 
 pub const ACCOUNT_ANNOTATION: &str = "kubernetes.io/service-account.name";
 /// Kubernetes adds this in the same write as the token.
-const ACCOUNT_UID_ANNOTATION: &str = "kubernetes.io/service-account.uid";
+pub const ACCOUNT_UID_ANNOTATION: &str = "kubernetes.io/service-account.uid";
 /// The API server adds this when a token first authenticates.
 pub const LAST_USED_LABEL: &str = "kubernetes.io/legacy-token-last-used";
 

@@ -20,7 +20,15 @@ pub enum Write {
         id: ObjectId,
         uid: String,
         resource_version: Option<String>,
+        propagation: Propagation,
     },
+}
+
+/// What becomes of a deleted object's dependents.
+#[derive(Clone, Copy, PartialEq, serde::Serialize)]
+pub enum Propagation {
+    Background,
+    Orphan,
 }
 
 impl Write {
@@ -36,7 +44,14 @@ impl Write {
     }
 
     pub fn delete_by_uid(id: ObjectId, uid: &str) -> Self {
-        Self::Delete { id, uid: uid.to_owned(), resource_version: None }
+        Self::Delete { id, uid: uid.to_owned(), resource_version: None, propagation: Propagation::Background }
+    }
+
+    pub fn with_propagation(mut self, chosen: Propagation) -> Self {
+        if let Self::Delete { propagation, .. } = &mut self {
+            *propagation = chosen;
+        }
+        self
     }
 
     pub fn id(&self) -> ObjectId {

@@ -65,20 +65,12 @@ impl Arguments {
 
 /// Every page of a list. One of our own kinds that is not installed has no objects.
 pub async fn list_all(client: &Client, kind: Kind, selector: Selector<'_>) -> Result<Vec<Value>, Error> {
-    let (mut all, mut token) = (Vec::new(), String::new());
-    loop {
-        let (page, next) = match client.list_page(kind, selector, &token).await {
-            Err(error) if error.code() == Some(404) && kind.is_ours() => return Ok(all),
-            Err(error) if error.code() == Some(404) => {
-                return Err(format!("this cluster has no {} of Fleet. Check --context.", kind.plural()).into());
-            }
-            result => result?,
-        };
-        all.extend(page);
-        if next.is_empty() {
-            return Ok(all);
+    match client.list_all(kind, selector, Some).await {
+        Err(error) if error.code() == Some(404) && kind.is_ours() => Ok(Vec::new()),
+        Err(error) if error.code() == Some(404) => {
+            Err(format!("this cluster has no {} of Fleet. Check --context.", kind.plural()).into())
         }
-        token = next;
+        result => Ok(result?),
     }
 }
 

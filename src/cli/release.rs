@@ -5,15 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Error, connection, fleet_view::list_all, positive_duration};
+use super::{Error, connection, positive_duration};
 use crate::{
-    api::{Kind, cluster::set_finalizer},
+    controllers::fitness::remove_finalizers,
     fleet::names,
     problem::printable,
-    runtime::{
-        client::Selector,
-        leadership::{FENCE, fence_lease, own_lease},
-    },
+    runtime::leadership::{FENCE, fence_lease, own_lease},
 };
 
 #[derive(clap::Args)]
@@ -44,15 +41,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         tokio::time::sleep(Duration::from_millis(250)).await;
         own.refresh().await?;
     }
-    // With nobody to act on them, our finalizers would keep deleted Clusters for ever.
-    for mut cluster in list_all(&client, Kind::Cluster, Selector::default()).await? {
-        while let Some(write) = set_finalizer(&cluster, false) {
-            match client.send(&write).await {
-                Err(error) if !error.is_conflict() && !error.is_not_found() => return Err(error.into()),
-                _ => cluster = client.get(&write.id()).await?.unwrap_or_default(),
-            }
-        }
-    }
+    remove_finalizers(&client).await?;
     match fence_lease(&client, namespace, Duration::ZERO).release().await? {
         true => println!("Released Lease {namespace}/{FENCE}. Fleet's agent management resumes within seconds."),
         false => println!("The operator does not hold Lease {namespace}/{FENCE}, so there is nothing to release."),

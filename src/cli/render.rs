@@ -101,11 +101,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         };
         let policies = [policy_in(cluster.key.namespace())?, policy_in(system_namespace)?];
         let mut settings = resolve(Inputs {
-            installation,
-            cluster: &cluster,
-            policies: policies.each_ref().map(Option::as_ref),
             secret: secret.as_ref(),
-            deployed: None,
+            ..Inputs::new(installation, &cluster, policies.each_ref().map(Option::as_ref))
         })?;
         settings.notes.iter().for_each(|note| output::note(&format!("{}: {note}", cluster.key)));
         has_hidden |= !arguments.show_secrets && hide_secrets(&mut settings);

@@ -12,7 +12,8 @@ use tracing::Level;
 
 use super::{Error, connection, positive_duration};
 use crate::{
-    controllers::{self, Context, Options},
+    agent::unknown_version,
+    controllers::{self, Context, Options, fitness::Candidate},
     fleet::{
         names,
         tuning::{Announcement, Tuning},
@@ -62,6 +63,9 @@ pub struct Arguments {
     fence_duration: Duration,
     #[command(flatten)]
     agents: AgentArguments,
+    /// What to do when Fleet is upgraded to a version that the operator does not know
+    #[arg(long, env = "OPERATOR_ON_UNKNOWN_VERSION", default_value = "hold", value_name = "MODE")]
+    on_unknown_version: unknown_version::Mode,
     /// Export a series for every Cluster
     #[arg(long, env = "OPERATOR_CLUSTER_METRICS", value_parser = BoolishValueParser::new())]
     cluster_metrics: bool,
@@ -158,6 +162,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         system_namespace: arguments.namespace.clone(),
         tuning,
         forced_version: arguments.agents.fleet_version,
+        on_unknown_version: arguments.on_unknown_version,
         repair_interval: arguments.repair_interval,
         repairs_per_minute: arguments.repair_rate,
         hold_deadline: arguments.hold_deadline,
@@ -187,6 +192,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let client = worker.spawn(async { Client::new(connection.config) }).await??;
     let controllers =
         |gate| worker.spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
+    let candidate =
+        Candidate(|| Context::new(options.clone(), connection.client.clone(), WriteGate::default(), Arc::default()));
     let operate = async {
         if arguments.observe {
             // The gate never opens.
@@ -194,13 +201,16 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             return;
         }
         loop {
-            leadership.acquire().await;
+            leadership.acquire(&candidate).await;
             let mut term = controllers(leadership.gate());
             tokio::select! {
-                () = leadership.keep() => term.abort(),
-                _ = &mut term => return,
+                () = leadership.keep(&candidate) => {
+                    term.abort();
+                    let _ = term.await;
+                }
+                ending = &mut term => if ending.is_err() { return },
             }
-            let _ = term.await;
+            leadership.step_down();
             telemetry.metrics.census.clear();
         }
     };

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     Context,
     context::{Failure, Fleet, settle},
-    members,
+    credentials, known_image, members,
 };
 use crate::{
     agent::compare,
@@ -22,11 +22,6 @@ use crate::{
 /// Fleet's chart makes this account, with every right, for the local Cluster's kubeconfig.
 pub const ACCOUNT: &str = "fleet-controller-bootstrap";
 pub use crate::enrolment::local::KUBECONFIG_SECRET;
-
-/// The one key of this controller's queue.
-pub fn key() -> Key {
-    Key::global("bootstrap")
-}
 
 fn is_local(fleet: &Fleet, cluster: &Key) -> bool {
     cluster.name() == names::LOCAL_CLUSTER && fleet.config.bootstrap.workspace() == Some(cluster.namespace())
@@ -51,21 +46,26 @@ pub fn is_about_to_write(context: &Context, cluster: &Key) -> bool {
 }
 
 pub async fn reconcile(context: Arc<Context>) -> Reconciled {
+    if let Ok(fleet) = context.fleet() {
+        known_image::record(&context, &fleet).await?;
+    }
     let mut outcome = shared_objects(&context).await;
+    let mut next = backoff::jittered(context.options.repair_interval);
     if let Ok(fleet) = context.fleet()
         && let Some(inputs) = inputs(&context, &fleet)
     {
         let local = settle(local_cluster(&context, &fleet).await)?;
         *context.bootstrapped.lock() = Some(inputs);
         context.queues.agents.add(&Key::new(&fleet.config.bootstrap.namespace, names::LOCAL_CLUSTER));
-        outcome = outcome.and(local.map_err(Failure::Problem));
+        next = if local == Ok(false) { next.min(members::PATIENCE) } else { next };
+        outcome = outcome.and(local.map(drop).map_err(Failure::Problem));
     }
     if let Err(problem) = settle(outcome)? {
         context.telemetry.metrics.count_error(problem.cause.name());
         tracing::warn!(reason = problem.cause.name(), "{problem}");
         return Ok(Some(members::RETRY));
     }
-    Ok(Some(backoff::jittered(context.options.repair_interval)))
+    Ok(Some(next))
 }
 
 async fn ensure_namespace(context: &Context, name: &str, set: &str) -> Result<(), RequestError> {
@@ -94,9 +94,10 @@ async fn shared_objects(context: &Context) -> Result<(), Failure> {
     Ok(())
 }
 
-async fn local_cluster(context: &Context, fleet: &Fleet<'_>) -> Result<(), Failure> {
+/// Returns `false` while its kubeconfig has no token.
+async fn local_cluster(context: &Context, fleet: &Fleet<'_>) -> Result<bool, Failure> {
     let bootstrap = &fleet.config.bootstrap;
-    let Some(user) = local_user(context).await? else { return Ok(()) };
+    let Some(user) = local_user(context).await? else { return Ok(false) };
     ensure_namespace(context, &bootstrap.namespace, objectset::BOOTSTRAP_SET).await?;
     let controller =
         fleet.controller.as_ref().filter(|_| fleet.version_or_newest().has(Feature::LocalClusterTolerations));
@@ -117,11 +118,11 @@ async fn local_cluster(context: &Context, fleet: &Fleet<'_>) -> Result<(), Failu
             }
         }
     }
-    Ok(())
+    Ok(true)
 }
 
 /// The credentials for the local Cluster's kubeconfig. `None` while Kubernetes fills in the token.
-async fn local_user(context: &Context) -> Result<Option<Value>, RequestError> {
+async fn local_user(context: &Context) -> Result<Option<Value>, Failure> {
     let account = context.fleet_key().sibling(ACCOUNT);
     let Some(live) = context.read(&Kind::ServiceAccount.id(&account)).await? else {
         return Ok(Some(local::inline_user(&context.options.own_user, |path| std::fs::read(path).ok())));
@@ -129,5 +130,5 @@ async fn local_user(context: &Context) -> Result<Option<Value>, RequestError> {
     if !members::request_token(context, &account, live.uid()).await? {
         return Ok(None);
     }
-    Ok(members::read_token(context, &account).await?.map(|secret| json!({"token": secret.secret_text("token")})))
+    Ok(credentials::live_token(context, &account).await?.map(|token| json!({"token": token})))
 }

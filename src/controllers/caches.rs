@@ -207,6 +207,16 @@ impl Caches {
         self.clusters.get(self.namespaces.get(&Key::global(namespace))?.cluster.as_ref()?)
     }
 
+    pub fn has_account(&self, request: &Registration, cluster_namespace: &str) -> bool {
+        self.member(&Kind::ServiceAccount.id(&request.account(cluster_namespace))).is_some()
+    }
+
+    /// Whether the API server has marked the account's token as used.
+    pub fn is_used(&self, account: &Key) -> bool {
+        let secret = self.secrets.get(&account.sibling(&names::account_secret(account.name())));
+        secret.is_some_and(|secret| secret.account_token.as_ref().is_some_and(|token| token.used.is_some()))
+    }
+
     /// When we learnt that the request's credential has been used.
     pub fn used_since(&self, request: &Registration, cluster_namespace: &str) -> Option<std::time::Instant> {
         self.token_secrets(request, cluster_namespace).filter_map(|secret| secret.account_token.as_ref()?.used).min()

@@ -5,9 +5,9 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{agent::Memories, caches::Caches, handover::Handover};
+use super::{agent::Memories, caches::Caches, handover::Handover, signing_keys::SigningKeys};
 use crate::{
-    agent::{endpoint::Endpoint, resolve::Installation},
+    agent::{endpoint::Endpoint, resolve::Installation, unknown_version},
     api::{Key, Kind, ObjectId, RawObject, Write},
     digest::Digest,
     fleet::{
@@ -34,6 +34,7 @@ pub struct Options {
     pub system_namespace: String,
     pub tuning: Tuning,
     pub forced_version: Option<Version>,
+    pub on_unknown_version: unknown_version::Mode,
     pub repair_interval: Duration,
     /// Over the whole fleet.
     pub repairs_per_minute: u32,
@@ -63,6 +64,12 @@ pub struct Queues {
     pub rollouts: Queue,
 }
 
+impl Queues {
+    pub fn wake_bootstrap(&self) {
+        self.bootstrap.add(&Key::global("bootstrap"));
+    }
+}
+
 pub struct Context {
     pub options: Options,
     pub client: Client,
@@ -73,6 +80,9 @@ pub struct Context {
     /// For each token, a digest of what its values Secret was last checked against.
     pub checked_values: Mutex<HashMap<Key, Digest>>,
     pub new_values: Handover,
+    pub signing_keys: SigningKeys,
+    /// The last agent image whose manifest we knew, if any, once it has been recorded or looked up.
+    pub known_image: tokio::sync::Mutex<Option<Option<String>>>,
     /// A digest of the settings for which the local Cluster was last written.
     pub bootstrapped: Mutex<Option<Digest>>,
     /// Secrets that `plan` is to assume in place of the stored ones.
@@ -159,6 +169,8 @@ impl Context {
             agents: Memories::default(),
             checked_values: Mutex::default(),
             new_values: Handover::default(),
+            signing_keys: SigningKeys::default(),
+            known_image: Default::default(),
             bootstrapped: Mutex::default(),
             last_good_config: Mutex::default(),
             options,

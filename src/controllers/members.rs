@@ -113,7 +113,8 @@ pub fn missing_token(
     let secret = context.caches.secrets.get(&token_secret(account));
     let asked = secret.and_then(|secret| Some(secret.account_token.as_ref()?.created));
     if let Some(left) = remaining(asked.unwrap_or(owner_created), PATIENCE) {
-        return (None, Some(left));
+        // No watch shows when the API server begins to accept a token that is filled in.
+        return (None, Some(left.min(PATIENCE / 10)));
     }
     let (secret, fault) = (Kind::Secret.id(&token_secret(account)), "Kubernetes has not filled in the token");
     (Some(Problem::new(Cause::WaitingForToken, secret, fault, "Check that kube-controller-manager is running.")), None)

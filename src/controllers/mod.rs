@@ -4,10 +4,14 @@ pub mod agent;
 mod bootstrap;
 pub mod caches;
 pub mod context;
+mod credentials;
+pub mod fitness;
 mod handover;
+mod known_image;
 mod members;
 mod registration;
 mod rollout;
+mod signing_keys;
 mod token;
 mod watches;
 
@@ -22,7 +26,7 @@ use crate::telemetry::health::Readiness;
 /// Reconciles that do work at once, per controller. More only queue up in the API server.
 const SLOTS: usize = 16;
 
-/// Runs until it is dropped.
+/// Runs until it is dropped, or can no longer serve.
 pub async fn run(context: Arc<Context>) {
     watches::connect(&context);
     let watch = join_all(context.caches.all().map(|cache| cache.run(&context.client)));
@@ -38,7 +42,10 @@ pub async fn run(context: Arc<Context>) {
         tracing::info!(clusters = context.caches.clusters.len(), "started");
         reconcile(&context).await;
     };
-    tokio::join!(watch, work);
+    tokio::select! {
+        _ = async { tokio::join!(watch, work) } => {}
+        () = fitness::supervise(&context), if !context.options.is_observing => {}
+    }
 }
 
 async fn reconcile(context: &Arc<Context>) {
@@ -49,9 +56,10 @@ async fn reconcile(context: &Arc<Context>) {
         tokio::join!(agents, join_all(others.map(|queue| queue.run(1, |_| async { Ok(None) }))));
         return;
     }
-    queues.bootstrap.add(&bootstrap::key());
+    queues.wake_bootstrap();
     tokio::join!(
         agents,
+        token::check_oldest(context),
         queues.tokens.run(SLOTS, |key| token::reconcile(context.clone(), key)),
         queues.registrations.run(SLOTS, |key| registration::reconcile(context.clone(), key)),
         queues.orphans.run(SLOTS, |key| registration::clean_up(context.clone(), key)),

@@ -1,6 +1,6 @@
 //! ClusterRegistrationTokens: an account that may ask to register, its values Secret, and its expiry.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::json;
@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{
     Context,
     context::{Failure, settle},
-    members,
+    credentials, members,
 };
 use crate::{
     api::{
@@ -19,8 +19,28 @@ use crate::{
     enrolment::objects,
     json::{self, JsonExt},
     problem::{Cause, Problem},
-    runtime::queue::Reconciled,
+    runtime::{error::RequestError, queue::Reconciled},
 };
+
+/// How soon a new signing key is noticed, unless the repair interval is shorter.
+const KEY_CHECK_PERIOD: Duration = Duration::from_secs(30);
+
+/// No watch shows that a signing key has died. The oldest token is the first to die with one, so it
+/// is checked again and again, for ever. Its refusal has all others checked.
+pub async fn check_oldest(context: &Context) {
+    let caches = &context.caches;
+    let issued = |key: &Key| {
+        let token = caches.tokens.get(key).filter(|token| !token.status_secret.is_empty())?;
+        Some(caches.secrets.get(&members::token_secret(&token.account()))?.account_token.as_ref()?.created)
+    };
+    loop {
+        tokio::time::sleep(KEY_CHECK_PERIOD.min(context.options.repair_interval)).await;
+        if let Some((_, key)) = caches.tokens.keys().into_iter().filter_map(|key| Some((issued(&key)?, key))).min() {
+            context.checked_values.lock().remove(&key);
+            context.queues.tokens.add(&key);
+        }
+    }
+}
 
 pub async fn reconcile(context: Arc<Context>, key: Key) -> Reconciled {
     let id = Kind::ClusterRegistrationToken.id(&key);
@@ -47,6 +67,9 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Reconciled {
         Ok(false) => members::missing_token(&context, &token.account(), token.created),
         Err(problem) => (Some(problem), Some(members::RETRY)),
     };
+    if problem.as_ref().is_some_and(|problem| problem.cause == Cause::WaitingForToken) {
+        withdraw_values(&context, &token).await?;
+    }
     members::show_trouble(&context, &token.as_owner(), token.trouble.as_deref(), problem.as_ref()).await?;
     let until_expiry = token.expiry().map(|end| end.duration_since(Timestamp::now()).try_into().unwrap_or_default());
     Ok(retry.into_iter().chain(until_expiry).min())
@@ -85,6 +108,19 @@ async fn provide(context: &Context, token: &Token) -> Result<bool, Failure> {
     Ok(true)
 }
 
+/// Values whose token is dead would install an agent that can never register.
+async fn withdraw_values(context: &Context, token: &Token) -> Result<(), RequestError> {
+    if !token.status_secret.is_empty() {
+        let patch = json!({"metadata": {"uid": token.uid}, "status": {"secretName": null}});
+        context.send(&Write::PatchStatus(Kind::ClusterRegistrationToken.id(&token.key), patch)).await?;
+    }
+    let id = Kind::Secret.id(&token.key);
+    if let Some(values) = context.caches.member(&id).filter(|values| values.owner.key == token.key) {
+        context.send(&Write::delete_by_uid(id, &values.uid.to_string())).await?;
+    }
+    Ok(())
+}
+
 async fn write_values(context: &Context, token: &Token) -> Result<bool, Failure> {
     let fleet = context.last_good_fleet_or_defaults();
     let mut values =
@@ -93,14 +129,14 @@ async fn write_values(context: &Context, token: &Token) -> Result<bool, Failure>
     // The account's UID stands for its token: the Secret's revision also moves with each day of use.
     let account_uid =
         context.caches.member(&Kind::ServiceAccount.id(&token.account())).map(|account| account.uid.to_string());
-    let inputs = json!([values, account_uid]);
+    let inputs = json!([values, account_uid, context.signing_keys.last_refused().map(|key| key.to_string())]);
     let checked = |revision: Option<u64>| Digest::of_json(&json!([inputs, revision]));
     if context.checked_values.lock().get(&token.key) == Some(&checked(revision(&token.key))) {
         return Ok(true);
     }
 
-    let Some(account_secret) = members::read_token(context, &token.account()).await? else { return Ok(false) };
-    values["token"] = account_secret.secret_text("token").into();
+    let Some(bearer) = credentials::live_token(context, &token.account()).await? else { return Ok(false) };
+    values["token"] = bearer.into();
     let live = match revision(&token.key) {
         Some(_) => context.read(&Kind::Secret.id(&token.key)).await?,
         None => None,

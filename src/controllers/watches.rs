@@ -72,7 +72,7 @@ pub fn connect(context: &Arc<Context>) {
         if let Some(cluster) = new.or(old).and_then(|namespace| namespace.cluster.as_ref()) {
             wake_cluster(context, cluster);
         } else if key.name() == names::registration_namespace(&context.options.system_namespace) {
-            context.queues.bootstrap.add(&bootstrap::key());
+            context.queues.wake_bootstrap();
         } else if old.is_none() {
             // A Cluster can be seen before the workspace that is to own its Bundle.
             context.caches.clusters.in_namespace(key.name()).iter().for_each(|c| context.queues.agents.add(&c.key));
@@ -87,7 +87,7 @@ fn settings_changed(context: &Context, has_changed: bool) {
     if !has_changed {
         return;
     }
-    context.queues.bootstrap.add(&bootstrap::key());
+    context.queues.wake_bootstrap();
     wake_all_clusters(context);
     context.caches.tokens.keys().iter().for_each(|key| context.queues.tokens.add(key));
     let requests =
@@ -132,7 +132,7 @@ fn cluster_changed(context: &Context, key: &Key, old: Option<&Cluster>, new: Opt
     if is_edited {
         context.agents.rivals_of(key).iter().for_each(|rival| context.queues.agents.add(rival));
         if key.name() == names::LOCAL_CLUSTER {
-            context.queues.bootstrap.add(&bootstrap::key());
+            context.queues.wake_bootstrap();
         }
     }
 }
@@ -152,7 +152,7 @@ fn secret_changed(context: &Context, key: &Key, old: Option<&SecretMeta>, new: O
         caches.cluster_of_namespace(key.namespace()).inspect(|cluster| queues.agents.add(&cluster.key));
     }
     if key.name() == bootstrap::KUBECONFIG_SECRET || key.name().starts_with(bootstrap::ACCOUNT) {
-        queues.bootstrap.add(&bootstrap::key());
+        queues.wake_bootstrap();
     }
     let is_pull_secret =
         |fleet: super::context::Fleet| fleet.config.image_pull_secrets.iter().any(|name| name == key.name());

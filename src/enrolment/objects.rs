@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{Key, Kind, cluster::Cluster, registration::Registration, secret::ACCOUNT_ANNOTATION, token::Token},
+    api::{
+        Key, Kind, RawObject, cluster::Cluster, registration::Registration, secret::ACCOUNT_ANNOTATION, token::Token,
+    },
     fleet::{
         config::Config,
         goyaml, keys, names,
@@ -149,6 +151,24 @@ pub fn agent_access(request: &Registration, cluster: &Key, cluster_namespace: &s
         binding(&Key::global(&names::join(&[name, "content"])), Kind::ClusterRole, names::CONTENT_ROLE, &account),
     ]
     .map(|object| of_request(object, request))
+}
+
+/// All that the Cluster's next registration will create, for a dry run.
+pub fn sample_grant(cluster: &Cluster, cluster_namespace: &str, system_namespace: &str) -> Vec<Value> {
+    let (key, random) = (cluster.key.sibling("request-dry-run"), names::random_client_id());
+    let spec = json!({"clientID": cluster.client_id, "clientRandom": random});
+    let object = Kind::ClusterRegistration.object(&key, json!({"spec": spec}));
+    let mut stored = object.clone();
+    json::set(&mut stored, "/metadata/uid", cluster.uid.as_str().into());
+    let request = RawObject::from_value(&stored).ok().and_then(|raw| Registration::from_raw(&raw, None));
+    let Some(request) = request else { return Vec::new() };
+    let account = request.account(cluster_namespace);
+    let secret = account_secret(&account, &cluster.uid);
+    let credential = credential(&request, system_namespace, &cluster.key, &secret);
+    ([object, secret, credential].into_iter())
+        .chain(agent_access(&request, &cluster.key, cluster_namespace))
+        .chain(collection_access(&request, system_namespace, &[account]))
+        .collect()
 }
 
 pub fn credential_key(request: &Registration, system_namespace: &str) -> Key {

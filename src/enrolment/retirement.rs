@@ -20,16 +20,32 @@ pub enum Fate {
     Retire,
 }
 
+/// What is known of the agent that made the attempts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Agent {
+    pub has_checked_in: bool,
+    /// When we last saw it do so.
+    pub check_in: Option<Instant>,
+    /// The token that it asked with is marked as used. If not, the API server may be marking none, as
+    /// with `--service-account-lookup=false`.
+    pub is_use_marked: bool,
+}
+
 /// `attempts` are oldest first. An agent tries a token before it stores it, so use alone proves
 /// nothing: a check-in must follow.
-pub fn fates(attempts: &[Attempt], check_in: Option<Instant>) -> Vec<Fate> {
-    let is_proven = |attempt: &Attempt| attempt.used.is_some_and(|used| attempt.is_granted || check_in > Some(used));
+pub fn fates(attempts: &[Attempt], agent: Agent) -> Vec<Fate> {
+    let is_proven = |it: &Attempt| it.used.is_some_and(|used| it.is_granted || agent.check_in > Some(used));
     let newest_used = attempts.iter().rposition(|attempt| attempt.used.is_some());
     let newest = attempts.len().checked_sub(1);
-    let current = attempts.iter().rposition(is_proven).or(newest_used).or(newest);
+    let proven = attempts.iter().rposition(is_proven);
+    // An agent that checks in has a credential, whatever the marks say.
+    let may_be_in_use = agent.has_checked_in || !agent.is_use_marked;
+    let granted = attempts.iter().rposition(|attempt| attempt.is_granted && may_be_in_use);
+    let current = proven.or(granted).or(newest_used).or(newest);
     let fate = |index| match Some(index) {
         at if at == current => Fate::Current,
         at if at == newest_used || at == newest => Fate::Successor,
+        at if !agent.is_use_marked && at > proven => Fate::Successor,
         _ => Fate::Retire,
     };
     (0..attempts.len()).map(fate).collect()
@@ -40,6 +56,21 @@ mod tests {
     use std::time::Duration;
 
     use super::{Fate::*, *};
+
+    /// On an API server that marks use.
+    fn fates(attempts: &[Attempt], check_in: Option<Instant>) -> Vec<Fate> {
+        super::fates(attempts, Agent { has_checked_in: check_in.is_some(), check_in, is_use_marked: true })
+    }
+
+    #[test]
+    fn where_use_is_not_marked_every_credential_that_may_be_in_use_stays() {
+        let (granted, later) = (Attempt { is_granted: true, used: None }, Attempt::default());
+        assert_eq!(super::fates(&[granted, later, later], Agent::default()), [Current, Successor, Successor]);
+        let marked_earlier = Attempt { used: Some(Instant::now()), ..granted };
+        let history = [later, marked_earlier, later, later];
+        assert_eq!(super::fates(&history, Agent::default()), [Retire, Current, Successor, Successor]);
+        assert_eq!(fates(&[granted, later], Some(Instant::now())), [Current, Successor], "one mark was lost");
+    }
 
     #[test]
     fn the_credential_in_use_outlives_any_number_of_attempts() {

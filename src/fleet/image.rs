@@ -18,6 +18,13 @@ pub fn tag(image: &str) -> Option<&str> {
     named.rsplit('/').next()?.split_once(':').map(|(_, tag)| tag)
 }
 
+/// The same repository with another tag, and without a digest.
+pub fn with_tag(image: &str, new: &str) -> String {
+    let named = image.split('@').next().unwrap_or_default();
+    let repository = tag(named).and_then(|old| named.strip_suffix(old)?.strip_suffix(':'));
+    format!("{}:{new}", repository.unwrap_or(named))
+}
+
 /// The pull policy that Kubernetes gives a container that names none.
 pub fn default_pull_policy(image: &str) -> &'static str {
     match tag(image) {

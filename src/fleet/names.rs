@@ -14,6 +14,8 @@ pub const DISRUPTION_BUDGET: &str = "fleet-agent-pod-disruption-budget";
 pub const NETWORK_POLICY: &str = "default-allow-all";
 pub const BUNDLE_DEPLOYMENT_ROLE: &str = "fleet-bundle-deployment";
 pub const CONTENT_ROLE: &str = "fleet-content";
+/// The local Cluster's workspace under Rancher, and by default.
+pub const LOCAL_WORKSPACE: &str = "fleet-local";
 pub const LOCAL_CLUSTER: &str = "local";
 
 const MAX_LABEL_BYTES: usize = 63;

@@ -84,6 +84,11 @@ fn shift(value: i128, exponent: i32) -> Option<i128> {
 }
 
 impl Quantity {
+    /// The amount, in billionths.
+    pub fn nanos(&self) -> i128 {
+        self.nanos
+    }
+
     /// The text that Go writes for this quantity.
     pub fn canonical(&self) -> String {
         match &self.kept_text {

@@ -6,7 +6,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     pin::pin,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use futures::StreamExt as _;
@@ -20,7 +23,10 @@ use kube::{
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use super::{client::Client, error::root_cause};
+use super::{
+    client::{Client, Selector},
+    error::root_cause,
+};
 use crate::api::{Key, Kind, RawObject, Watched};
 
 /// Bounds the memory of a list: a page is decoded whole.
@@ -60,6 +66,7 @@ pub struct Cache<T> {
     listener: OnceLock<Listener<T>>,
     /// Also notifies on every change of an entry.
     status: watch::Sender<Status>,
+    has_failed: AtomicBool,
 }
 
 struct Store<T> {
@@ -96,6 +103,7 @@ impl<T> Cache<T> {
             store: RwLock::new(store),
             listener: OnceLock::new(),
             status,
+            has_failed: AtomicBool::default(),
         }
     }
 
@@ -247,6 +255,7 @@ impl<T> Cache<T> {
         };
         let message = format!("cannot watch {}: {cause}.{remedy}", self.kind.plural());
         tracing::warn!("{message}");
+        self.has_failed.store(true, Ordering::Relaxed);
         if *self.status.borrow() != Status::Loaded {
             let is_unknown =
                 matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404);
@@ -263,6 +272,11 @@ pub trait AnyCache: Send + Sync {
     fn run<'a>(&'a self, client: &'a Client) -> futures::future::BoxFuture<'a, ()>;
 
     fn status(&self) -> watch::Receiver<Status>;
+
+    /// Whether a list or watch has failed since the last call.
+    fn take_failure(&self) -> bool;
+
+    fn selector(&self) -> Selector<'_>;
 
     /// Takes in the reply to a request, so that we do not act on a view older than our own write.
     fn note(&self, object: &RawObject);
@@ -285,6 +299,15 @@ impl<T: Send + Sync> AnyCache for Cache<T> {
 
     fn status(&self) -> watch::Receiver<Status> {
         self.status.subscribe()
+    }
+
+    fn take_failure(&self) -> bool {
+        self.has_failed.swap(false, Ordering::Relaxed)
+    }
+
+    fn selector(&self) -> Selector<'_> {
+        let Scope { namespace, labels, fields, .. } = &self.scope;
+        Selector { namespace, labels: labels.unwrap_or_default(), fields: fields.as_deref().unwrap_or_default() }
     }
 
     fn note(&self, object: &RawObject) {

@@ -24,6 +24,7 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// Downstream replies beyond this size take turns, so that many endless ones cannot fill our memory.
 const LARGE_REPLY_BYTES: usize = 128 << 10;
 static LARGE_REPLIES: Semaphore = Semaphore::const_new(2);
+const PAGE_SIZE: usize = 250;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 /// Lets writes through while our Leases are known to be good. It closes by itself, so a leader that
@@ -104,17 +105,41 @@ impl Client {
 
     /// The first page of a list that is expected to be short.
     pub async fn list(&self, kind: Kind, selector: Selector<'_>) -> Result<Vec<Value>, RequestError> {
-        Ok(self.list_page(kind, selector, "").await?.0)
+        Ok(self.list_up_to(PAGE_SIZE, kind, selector, "").await?.0)
+    }
+
+    /// Fails if the kind is not served, or we may not list it.
+    pub async fn check_access(&self, kind: Kind, selector: Selector<'_>) -> Result<(), RequestError> {
+        self.list_up_to(1, kind, selector, "").await.map(drop)
+    }
+
+    /// Every page of a list, keeping only what `keep` makes of each object.
+    pub async fn list_all<T>(
+        &self,
+        kind: Kind,
+        selector: Selector<'_>,
+        keep: impl Fn(Value) -> Option<T>,
+    ) -> Result<Vec<T>, RequestError> {
+        let (mut all, mut token) = (Vec::new(), String::new());
+        loop {
+            let (page, next) = self.list_up_to(PAGE_SIZE, kind, selector, &token).await?;
+            all.extend(page.into_iter().filter_map(&keep));
+            if next.is_empty() {
+                return Ok(all);
+            }
+            token = next;
+        }
     }
 
     /// One page, and the token for the next, which is empty at the end.
-    pub async fn list_page(
+    async fn list_up_to(
         &self,
+        limit: usize,
         kind: Kind,
         selector: Selector<'_>,
         token: &str,
     ) -> Result<(Vec<Value>, String), RequestError> {
-        let mut path = collection_path(kind, selector.namespace) + "?limit=250";
+        let mut path = format!("{}?limit={limit}", collection_path(kind, selector.namespace));
         for (name, value) in
             [("labelSelector", selector.labels), ("fieldSelector", selector.fields), ("continue", token)]
         {
@@ -142,6 +167,18 @@ impl Client {
         self.write(write, "&dryRun=All").await
     }
 
+    /// Whether the API server would let the holder of a token in. Nothing is stored, but a token that
+    /// is accepted counts as used from then on.
+    pub async fn accepts_token(&self, token: &str) -> Result<bool, RequestError> {
+        let path = "/apis/authentication.k8s.io/v1/tokenreviews?dryRun=All".to_owned();
+        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": token}});
+        let reply = self.request(Method::POST, path, Some(&review)).await.and_then(|reply| {
+            let is_a_review = reply["kind"] == review["kind"];
+            is_a_review.then(|| reply.at("/status/authenticated") == true).ok_or(Fault::Foreign(200))
+        });
+        reply.map_err(|fault| RequestError { request: "review a token".to_owned(), fault })
+    }
+
     async fn write(&self, write: &Write, dry_run: &str) -> Result<Value, RequestError> {
         let id = write.id();
         let request = async |method, path: String, body: &Value| {
@@ -159,9 +196,10 @@ impl Client {
             },
             Write::Patch(_, patch) => request(Method::PATCH, object_path(&id), patch).await,
             Write::PatchStatus(_, patch) => request(Method::PATCH, object_path(&id) + "/status", patch).await,
-            Write::Delete { uid, resource_version, .. } => {
+            Write::Delete { uid, resource_version, propagation, .. } => {
                 let options = json!({
                     "preconditions": {"uid": uid, "resourceVersion": resource_version},
+                    "propagationPolicy": propagation,
                     "dryRun": (!dry_run.is_empty()).then_some(["All"]),
                 });
                 match request(Method::DELETE, object_path(&id), &options).await {

@@ -41,11 +41,16 @@ impl Lease {
         self.holder() == self.identity
     }
 
+    /// Whether it names another holder, live or not.
+    pub fn is_anothers(&self) -> bool {
+        !self.holder().is_empty() && !self.is_ours()
+    }
+
     /// Who else holds it, unless they have let it run out.
     pub fn rival(&self) -> Option<&str> {
         let (lease, since) = self.seen.as_ref()?;
         let duration = Duration::from_secs(lease.at("/spec/leaseDurationSeconds").as_u64().unwrap_or_default());
-        Some(self.holder()).filter(|holder| !holder.is_empty() && !self.is_ours() && since.elapsed() < duration)
+        Some(self.holder()).filter(|_| self.is_anothers() && since.elapsed() < duration)
     }
 
     /// How much longer the holder from whom it was seized may go on writing.

@@ -28,6 +28,7 @@ pub struct Metrics {
     pub leader: Gauge,
     pub observing: Gauge,
     pub fleet_holds_lease: Gauge,
+    pub handed_back: Gauge,
     pub census: Census,
 }
 
@@ -51,6 +52,7 @@ impl Default for Metrics {
             leader: Gauge::default(),
             observing: Gauge::default(),
             fleet_holds_lease: Gauge::default(),
+            handed_back: Gauge::default(),
             census: Census::default(),
         };
         let build = Family::<Labels<1>, Gauge>::default();
@@ -76,6 +78,11 @@ impl Default for Metrics {
             "fleet_holds_lease",
             "1 if Fleet's own container manages the agents",
             metrics.fleet_holds_lease.clone(),
+        );
+        r.register(
+            "handed_back",
+            "1 if the agents are left to a Fleet of an unknown version",
+            metrics.handed_back.clone(),
         );
         r.register_collector(Box::new(metrics.census.clone()));
         metrics.registry = r;

@@ -37,7 +37,10 @@ fn a_bad_kubeconfig_secret_is_explained_and_leaves_the_agent_alone() {
     ] {
         bed.kubeconfig_secret("edge", json!({"value": value}));
         assert_contains(&bed.wait_for("edge", state), &["Secret fleet-default/edge-kubeconfig", cause]);
-        until_equal("False", || bed.cluster("edge").condition("Imported")["status"].clone());
+        // A kubeconfig for the same server that merely fails changes nothing that the agent has.
+        let keeps_its_server = state == "Unauthorized" || cause == "certificate";
+        let expected = if keeps_its_server { "True" } else { "False" };
+        until_equal(expected, || bed.cluster("edge").condition("Imported")["status"].clone());
         // As Rancher does.
         bed.management.delete("secrets", "fleet-default/edge-kubeconfig");
         assert_contains(&bed.wait_for("edge", "SecretMissing"), &["Secret fleet-default/edge-kubeconfig", "Create it"]);

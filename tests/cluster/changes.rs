@@ -117,8 +117,10 @@ fn an_agent_arrives_as_soon_as_a_url_is_known() {
 fn a_rejected_deployment_leaves_the_agent_and_its_bundle_as_they_were() {
     let bed = bed();
     let (_operator, agents) = running(&bed, &["guarded"], &[]);
-    let on_host = json!({"spec": {"template": {"spec": {"hostNetwork": true}}}});
-    restrict_deployments(&bed, "guarded", "!has(object.spec.template.spec.hostNetwork)", on_host);
+    let mut sample = bed.deployment("guarded");
+    sample["metadata"] = json!({"namespace": "guarded", "name": "sample"});
+    sample["spec"]["template"]["spec"]["hostNetwork"] = true.into();
+    deny(&bed.downstream, "has(object.spec.template.spec.hostNetwork)", sample);
     let (downstream, management) = (bed.downstream.audit(), bed.management.audit());
     bed.edit("guarded", json!({"hostNetwork": true, "redeployAgentGeneration": 1}));
     assert_contains(&bed.wait_for("guarded", "Rejected"), &["Deployment guarded/fleet-agent", "not on this cluster"]);

@@ -6,6 +6,7 @@ use crate::support::*;
 
 const NAMESPACE: &str = "operator";
 const NAME: &str = "operator/fleet-agent-operator";
+const RESOURCE_SETS: &str = "/apis/resources.cattle.io/v1/resourcesets";
 
 /// The pod's command, with its arguments, its environment and only its ServiceAccount's token.
 fn as_pod(bed: &Bed, workload: &Value) -> Command {
@@ -48,6 +49,19 @@ fn helm(bed: &Bed, program: &str, arguments: &[&str]) -> String {
     helm.log()
 }
 
+/// Its kind, and its ResourceSet that ours extends.
+fn install_rancher_backup(bed: &Bed) {
+    bed.management.install(&[schemaless_crd("resources.cattle.io", "ResourceSet", "Cluster")]);
+    let full = json!({
+        "apiVersion": "resources.cattle.io/v1",
+        "kind": "ResourceSet",
+        "metadata": {"name": "rancher-resource-set-full"},
+        "controllerReferences": [{"apiVersion": "apps/v1", "resource": "deployments", "name": "rancher", "namespace": "cattle-system"}],
+        "resourceSelectors": [{"apiVersion": "v1", "kindsRegexp": "^ranchers$"}],
+    });
+    bed.management.request("POST", RESOURCE_SETS, Some(&full)).unwrap();
+}
+
 fn goes_through_its_life(program: &str) {
     let bed = Bed::dedicated(BINARY, None);
     let crds = ["fleetagents", "agentpolicies"].map(|plural| format!("{plural}.fleet-agent-operator.io"));
@@ -75,25 +89,23 @@ fn goes_through_its_life(program: &str) {
     observer.wait_for_log("would change");
     drop(observer);
 
-    let values = "mode=takeover,replicas=2,networkPolicy.enabled=true,metrics.dashboard.enabled=true";
+    install_rancher_backup(&bed);
+    let values = "mode=takeover,replicas=2,networkPolicy.enabled=true,metrics.dashboard.enabled=true,\
+        backup.resourceSet.enabled=true,onUnknownVersion=hand-back";
     helm(
         &bed,
         program,
         &["upgrade", "fleet-agent-operator", "charts/fleet-agent-operator", "--reuse-values", "--set", values],
     );
     assert!(bed.management.has("poddisruptionbudgets", NAME) && bed.management.has("networkpolicies", NAME));
-    assert!(!bed.management.get("clusterroles", "fleet-agent-operator")["rules"].to_string().contains('*'));
-    bed.management.add("ServiceAccount", "cattle-fleet-system/fleet-controller-bootstrap", json!({}));
-    bed.management.add(
-        "ClusterRoleBinding",
-        "bootstrap",
-        json!({
-            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
-            "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM, "name": "fleet-controller-bootstrap"}],
-        }),
+    let resource_set = bed.management.request("GET", &format!("{RESOURCE_SETS}/fleet-agent-operator"), None).unwrap();
+    assert_contains(
+        &resource_set.to_string(),
+        &["^ranchers$", "^agentpolicies$", "^customresourcedefinitions$", "cattle-system"],
     );
-    bed.fleet_deployment("v0.16.1", json!({}), Value::Null);
-    bed.configure(json!({"bootstrap": {"namespace": "fleet-local", "agentNamespace": "local-agent"}}));
+    assert_contains(&bed.management.get("deployments", NAME).to_string(), &["--on-unknown-version=hand-back"]);
+    assert!(!bed.management.get("clusterroles", "fleet-agent-operator")["rules"].to_string().contains('*'));
+    install_fleet_with_bootstrap(&bed);
     let mut operator = bed.operator_from(as_pod(&bed, &bed.management.get("deployments", NAME)));
     let _agents = (bed.agents(), Kubelet::simulating(&bed.management));
     ["edge", "fleet-local/local"].iter().for_each(|name| bed.wait_for_history(name, &[]));
@@ -133,13 +145,16 @@ fn every_pod_is_pinned_to_linux_and_can_come_from_a_mirror() {
         "image.registry=mirror.example,image.repository=ops/operator,image.digest={digest},imagePullSecrets[0].name=pull"
     );
     let monitoring = "metrics.serviceMonitor.enabled=true,metrics.prometheusRule.enabled=true,metrics.prometheusRule.runbookURL=https://wiki.example/r";
-    let (_, text) = template(&format!("{mirror},{monitoring},nodeSelector.kubernetes\\.io/os=windows"));
+    let (_, text) =
+        template(&format!("{mirror},{monitoring},tolerations[0].key=own,nodeSelector.kubernetes\\.io/os=windows"));
     let workloads: Vec<Value> = documents(&text).into_iter().filter(|object| pod_spec(object).is_object()).collect();
     assert_eq!(workloads.len(), 2);
     for workload in &workloads {
         assert_eq!(image(workload), format!("mirror.example/ops/operator@{digest}"));
         assert_eq!(pod_spec(workload)["imagePullSecrets"], json!([{"name": "pull"}]));
         assert_eq!(pod_spec(workload)["nodeSelector"], json!({"kubernetes.io/os": "linux"}));
+        let ranchers = json!({"key": "cattle.io/os", "operator": "Equal", "value": "linux", "effect": "NoSchedule"});
+        assert_eq!(pod_spec(workload)["tolerations"], json!([{"key": "own"}, ranchers]));
     }
     assert_contains(&text, &["kind: ServiceMonitor", "https://wiki.example/r#no-leader"]);
     assert_contains(&template("mode=takeover").1, &["Set image.repository"]);

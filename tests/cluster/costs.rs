@@ -16,7 +16,7 @@ fn audits(bed: &Bed) -> [Audit; 2] {
 }
 
 #[test]
-fn an_import_takes_29_management_requests_and_13_downstream() {
+fn an_import_takes_30_management_requests_and_14_downstream() {
     let bed = bed();
     let (operator, _agents) = running(&bed, &["first"], NO_REPAIRS);
     let mut names = (0..).map(|number| format!("edge{number}"));
@@ -28,7 +28,7 @@ fn an_import_takes_29_management_requests_and_13_downstream() {
         bed.wait_for(&name, "Ready");
         operator.settle();
         let [management, downstream] = audits.each_ref().map(requests);
-        (management.len() > 29 || downstream.len() > 13).then_some((management, downstream))
+        (management.len() > 30 || downstream.len() > 14).then_some((management, downstream))
     });
 }
 

@@ -2,8 +2,6 @@
 
 use crate::support::*;
 
-const OFTEN: &str = "--repair-interval=400ms";
-
 #[test]
 fn an_agent_whose_account_is_deleted_registers_again_unasked() {
     let bed = bed();
@@ -78,8 +76,11 @@ fn a_healthy_agent_costs_a_fixed_number_of_reads_and_no_write() {
     let (operator, _agents) = running(&bed, &["edge"], &[]);
     let (management, downstream) = (bed.management.audit(), bed.downstream.audit());
     operator.shrugs_off(1, || bed.kubeconfig_secret("edge", json!({"unrelated": "x"})));
-    let reads = |audit: &Audit| audit.all().iter().filter(|request| request.resource != "leases").count();
-    assert_eq!((reads(&management), reads(&downstream)), (2, 15));
+    // Tokens are reviewed on a timer, and one review serves all looks of the same moment.
+    let is_read =
+        |it: &&Request| !["leases", "tokenreviews"].contains(&&*it.resource) && !it.name.starts_with("import-token");
+    let reads = |audit: &Audit| audit.all().iter().filter(is_read).count();
+    assert_eq!((reads(&management), reads(&downstream)), (2, 16));
 
     drop(operator);
     let _operator = bed.operator(&[OFTEN]);

@@ -2,32 +2,14 @@
 
 use crate::support::*;
 
-const LOCAL: &str = "fleet-local/local";
-const AGENT_NAMESPACE: &str = "cattle-fleet-local-system";
-
-/// What Fleet's chart installs for bootstrap.
-fn install_fleet(bed: &Bed) {
-    bed.management.add("ServiceAccount", "cattle-fleet-system/fleet-controller-bootstrap", json!({}));
-    bed.management.add(
-        "ClusterRoleBinding",
-        "bootstrap",
-        json!({
-            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
-            "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM, "name": "fleet-controller-bootstrap"}],
-        }),
-    );
-    bed.fleet_deployment("v0.16.1", json!({}), json!([{"key": "control-plane", "operator": "Exists"}]));
-    bed.configure(json!({"bootstrap": {"namespace": "fleet-local", "agentNamespace": AGENT_NAMESPACE, "clusterLabels": {"tier": "hub"}}}));
-}
-
 #[test]
 fn the_local_cluster_is_made_and_only_our_fields_are_kept() {
     let bed = bed();
-    install_fleet(&bed);
+    install_fleet_with_bootstrap(&bed);
     bed.configure(json!({"bootstrap": {"repo": "https://127.0.0.1/repo", "paths": "a, b", "branch": "main"}}));
     let (operator, agents) = (bed.operator(&[]), Kubelet::simulating(&bed.management));
     bed.wait_for_history(LOCAL, &[]);
-    let deployment = bed.management.get("deployments", &format!("{AGENT_NAMESPACE}/fleet-agent"));
+    let deployment = bed.management.get("deployments", &format!("{LOCAL_AGENT}/fleet-agent"));
     assert_eq!(pod_spec(&deployment).text("/tolerations/2/key"), "control-plane");
     assert_eq!(bed.setting(LOCAL, "apiServerURL").1, "Secret");
     assert_eq!(bed.management.get("gitrepos", "fleet-local/bootstrap")["spec"]["paths"], json!(["a", "b"]));
@@ -45,7 +27,7 @@ fn the_local_cluster_is_made_and_only_our_fields_are_kept() {
     let (audit, operator) = (bed.management.audit(), bed.operator(&[]));
     operator.settle();
     assert_untouched(&audit);
-    assert_eq!(agents.starts(AGENT_NAMESPACE), 1);
+    assert_eq!(agents.starts(LOCAL_AGENT), 1);
 
     bed.configure(json!({"bootstrap": {"localAgentDisabled": true}}));
     bed.wait_for(LOCAL, "Disabled");
@@ -62,7 +44,7 @@ fn the_local_cluster_is_made_and_only_our_fields_are_kept() {
 #[test]
 fn with_bootstrap_disabled_as_under_rancher_no_local_cluster_is_made() {
     let bed = bed();
-    install_fleet(&bed);
+    install_fleet_with_bootstrap(&bed);
     bed.operator(&["--disable-bootstrap"]).settle();
     bed.fleet_deployment(
         "v0.16.1",

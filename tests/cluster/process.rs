@@ -4,12 +4,6 @@ use jiff::Timestamp;
 
 use crate::support::*;
 
-const FENCE: &str = "cattle-fleet-system/fleet-agentmanagement-lock";
-
-fn fence_holder(bed: &Bed) -> String {
-    bed.management.get("leases", FENCE).text("/spec/holderIdentity").to_owned()
-}
-
 fn fleet_holds_the_fence(bed: &Bed, seconds: u32) {
     let spec = json!({"holderIdentity": "fleet-controller-7d9", "leaseDurationSeconds": seconds});
     bed.management.add("Lease", FENCE, json!({"spec": spec}));

@@ -8,6 +8,9 @@ pub const NEXT_IMAGE: &str = "rancher/fleet-agent:v0.16.2";
 
 pub const TOKENS: &str = "clusterregistrationtokens";
 pub const NONE: &[&str] = &[];
+pub const OFTEN: &str = "--repair-interval=400ms";
+pub const FENCE: &str = "cattle-fleet-system/fleet-agentmanagement-lock";
+pub const DENIAL: &str = "not on this cluster";
 
 pub fn bed() -> Bed {
     Bed::new(BINARY)
@@ -55,25 +58,22 @@ pub fn wait_for_repair_rounds(bed: &Bed, namespace: &str) {
     until("the agent is checked again", || audit.all().iter().filter(is_a_look).count() >= 3);
 }
 
-/// Makes the downstream cluster refuse Deployments in the namespace for which `rule` does not hold.
-pub fn restrict_deployments(bed: &Bed, namespace: &str, rule: &str, refused_patch: Value) {
-    let rules = json!([{"apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"], "operations": ["CREATE", "UPDATE"]}]);
-    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
-    bed.downstream.add(
-        "ValidatingAdmissionPolicy",
-        namespace,
-        json!({"spec": {
-            "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
-            "validations": [{"expression": rule, "message": "not on this cluster"}],
-        }}),
-    );
-    bed.downstream.add(
+/// Makes a cluster refuse the writes to the sample's kind for which `condition` holds, as it must for creating
+/// the sample. Returns the name of the policy and its binding.
+pub fn deny(api: &Api, condition: &str, sample: Value) -> String {
+    let name = resource_of(sample.text("/kind"));
+    let rules =
+        json!([{"apiGroups": ["*"], "apiVersions": ["*"], "resources": [name], "operations": ["CREATE", "UPDATE"]}]);
+    let validation = json!({"expression": format!("!({condition})"), "message": DENIAL});
+    let spec = json!({"matchConstraints": {"resourceRules": rules}, "validations": [validation]});
+    api.add("ValidatingAdmissionPolicy", &name, json!({"spec": spec}));
+    api.add(
         "ValidatingAdmissionPolicyBinding",
-        namespace,
-        json!({"spec": {"policyName": namespace, "validationActions": ["Deny"]}}),
+        &name,
+        json!({"spec": {"policyName": name, "validationActions": ["Deny"]}}),
     );
-    let probe = format!("{namespace}/fleet-agent?dryRun=All");
-    until("the policy is in force", || bed.downstream.try_patch("deployments", &probe, refused_patch.clone()).is_err());
+    until("the policy is in force", || api.dry_run(sample.clone()).is_err_and(|no| no.message.contains(DENIAL)));
+    name
 }
 
 /// Runs a command to its end. Returns its exit status, and its output followed by its errors.
@@ -100,4 +100,33 @@ pub fn disown(bed: &Bed, name: &str) {
     let annotations = json!({"fleet-agent-operator.io/state": null, "objectset.rio.cattle.io/applied": "H4sI"});
     let patch = json!({"metadata": {"annotations": annotations}, "data": {"config": config.to_string()}});
     bed.downstream.patch("configmaps", &format!("{name}/fleet-agent"), patch);
+}
+
+pub fn pod_uids(bed: &Bed, namespace: &str) -> Vec<String> {
+    bed.pods(namespace).iter().map(|pod| pod.uid().to_owned()).collect()
+}
+
+/// The bearer token in a ClusterRegistrationToken's values.
+pub fn published_token(bed: &Bed, name: &str) -> Option<String> {
+    let secret = bed.management.try_get("secrets", &format!("{WORKSPACE}/{name}")).ok()?;
+    Some(yaml(&secret.secret("values")).text("/token").to_owned())
+}
+
+pub fn fence_holder(bed: &Bed) -> String {
+    bed.management.get("leases", FENCE).text("/spec/holderIdentity").to_owned()
+}
+
+/// What Fleet's chart installs for bootstrap.
+pub fn install_fleet_with_bootstrap(bed: &Bed) {
+    bed.management.add("ServiceAccount", "cattle-fleet-system/fleet-controller-bootstrap", json!({}));
+    bed.management.add(
+        "ClusterRoleBinding",
+        "bootstrap",
+        json!({
+            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM, "name": "fleet-controller-bootstrap"}],
+        }),
+    );
+    bed.fleet_deployment("v0.16.1", json!({}), json!([{"key": "control-plane", "operator": "Exists"}]));
+    bed.configure(json!({"bootstrap": {"namespace": "fleet-local", "agentNamespace": LOCAL_AGENT, "clusterLabels": {"tier": "hub"}}}));
 }

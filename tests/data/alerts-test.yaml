@@ -138,3 +138,18 @@ tests:
             exp_annotations:
               summary: "Fleet's own agent management holds its Lease again, and the operator stands by."
               runbook_url: docs/runbooks.md#fleet-holds-the-lease
+  - name: handed back to an unknown Fleet, which is one alert and not two
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_handed_back', values: 0 0 1x30}
+      - {series: 'fleet_agent_operator_fleet_holds_lease', values: 0 0 1x30}
+    alert_rule_test:
+      - {alertname: FleetAgentOperatorFleetHoldsLease, eval_time: 20m}
+      - {alertname: FleetAgentOperatorHandedBack, eval_time: 6m}
+      - alertname: FleetAgentOperatorHandedBack
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The operator does not know this Fleet version, and has left the agents to Fleet."
+              runbook_url: docs/runbooks.md#unsupported-version

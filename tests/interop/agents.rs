@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::*;
 
 /// Waits until the agent has applied its own Bundle and a user's, and Fleet calls the Cluster Ready.
-fn assert_deploys(bed: &Bed, cluster: &str, namespace: &str) {
+pub fn assert_deploys(bed: &Bed, cluster: &str, namespace: &str) {
     let name = cluster.rsplit('/').next().unwrap();
     let content = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "hello"}}).to_string();
     bed.management.add(
@@ -24,7 +24,6 @@ fn assert_deploys(bed: &Bed, cluster: &str, namespace: &str) {
         json!([cluster.condition("Ready")["status"], cluster.at("/status/display/readyBundles")])
     });
     assert_eq!(bed.deployment(namespace).at("/metadata/labels")["app.kubernetes.io/managed-by"], "Helm");
-    bed.wait_for(cluster, "Ready");
 }
 
 fn imports_a_cluster(version: &str) {
@@ -39,6 +38,7 @@ fn imports_a_cluster(version: &str) {
         return assert_eq!(agents.starts("real"), 1);
     }
     assert_deploys(&bed, "real", "real");
+    bed.wait_for("real", "Ready");
     assert_eq!((agents.starts("real"), bed.downstream.list("replicasets", "real").len()), (1, 1));
 
     let downstream = bed.downstream.audit();
@@ -103,5 +103,6 @@ fn an_agent_registers_itself_and_deploys() {
         let cluster = until("its Cluster appears", || bed.management.list("clusters", "").pop());
         assert_eq!(cluster.text("/metadata/labels/tier"), "edge");
         assert_deploys(&bed, &cluster.key(), SYSTEM);
+        bed.wait_for(&cluster.key(), "Ready");
     }
 }

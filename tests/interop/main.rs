@@ -3,6 +3,8 @@
 mod agents;
 mod differential;
 mod healing;
+mod owners;
+mod rancher;
 mod switching;
 
 use bed::{Bed, Json as _, until};

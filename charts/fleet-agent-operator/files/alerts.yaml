@@ -36,6 +36,13 @@ groups:
           summary: '{{ $value }} agents are held, because the operator does not know this Fleet version.'
           description: *clusters
           runbook_url: docs/runbooks.md#unsupported-version
+      - alert: FleetAgentOperatorHandedBack
+        expr: max(fleet_agent_operator_handed_back) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The operator does not know this Fleet version, and has left the agents to Fleet.
+          runbook_url: docs/runbooks.md#unsupported-version
       - alert: FleetAgentMoveRolledBack
         expr: max by (state) (fleet_agent_operator_troubled_agents{state="RolledBack"}) > 0
         labels: {severity: warning}
@@ -57,7 +64,7 @@ groups:
           summary: No replica of the operator leads, so agents are not installed, registered or repaired.
           runbook_url: docs/runbooks.md#no-leader
       - alert: FleetAgentOperatorFleetHoldsLease
-        expr: max(fleet_agent_operator_fleet_holds_lease) > 0
+        expr: max(fleet_agent_operator_fleet_holds_lease) > 0 unless max(fleet_agent_operator_handed_back) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -27,7 +27,9 @@ labels:
 {{- define "operator.pod" -}}
 nodeSelector:
   {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 2 }}
-tolerations: {{ toJson .Values.tolerations }}
+{{- /* Rancher puts this taint on the Linux nodes of a cluster that has Windows nodes. */}}
+{{- $linux := dict "key" "cattle.io/os" "operator" "Equal" "value" "linux" "effect" "NoSchedule" }}
+tolerations: {{ append (default list .Values.tolerations) $linux | uniq | toJson }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 {{- with .Values.priorityClassName }}
 priorityClassName: {{ quote . }}

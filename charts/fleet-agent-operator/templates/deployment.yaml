@@ -37,6 +37,9 @@ spec:
             {{- with .Values.fleet.version }}
             - --fleet-version={{ . }}
             {{- end }}
+            {{- with .Values.onUnknownVersion }}
+            - --on-unknown-version={{ . }}
+            {{- end }}
             {{- if not .Values.fleet.bootstrap }}
             - --disable-bootstrap
             {{- end }}

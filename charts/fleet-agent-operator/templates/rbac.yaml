@@ -19,6 +19,10 @@ rules:
   - apiGroups: [fleet-agent-operator.io]
     resources: [fleetagents, agentpolicies]
     verbs: [get, list, watch]
+  # Rancher records there which workspace may use a cluster's kubeconfig Secret.
+  - apiGroups: [provisioning.cattle.io]
+    resources: [clusters]
+    verbs: [get, list, watch]
   # Kubeconfig Secrets, tokens and agents' accounts can be in any workspace.
   - apiGroups: [""]
     resources: [namespaces, secrets, serviceaccounts]
@@ -65,6 +69,10 @@ rules:
     verbs: [bind]
   - apiGroups: [events.k8s.io]
     resources: [events]
+    verbs: [create]
+  # To send and publish only tokens that work.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
     verbs: [create]
   # Never used, only passed on to agents: Kubernetes lets us grant no more than we hold.
   - apiGroups: [fleet.cattle.io]

@@ -25,10 +25,18 @@ fn owned_fields(wanted: &Value) -> &'static [&'static str] {
     }
 }
 
+fn is_blank(value: &Value) -> bool {
+    value.is_null() || (!value.is_boolean() && json::is_empty(value))
+}
+
 fn differs_at(wanted: &Value, live: &Value, field: &str) -> bool {
-    let is_blank = |value: &Value| value.is_null() || (!value.is_boolean() && json::is_empty(value));
     let (wanted, live) = (wanted.at(field), live.at(field));
     wanted != live && !(is_blank(wanted) && is_blank(live))
+}
+
+/// The fields of `object` that we own in `wanted`, with what is blank left out.
+pub fn owned_view(wanted: &Value, object: &Value) -> Value {
+    owned_fields(wanted).iter().map(|field| Some(object.at(field)).filter(|value| !is_blank(value)).cloned()).collect()
 }
 
 pub fn differs(wanted: &Value, live: &Value) -> bool {

@@ -62,6 +62,12 @@ pub fn replicas(workload: &Value) -> i64 {
     workload.at("/spec/replicas").as_i64().unwrap_or(1)
 }
 
+pub fn scaled(workload: &Value, replicas: i64) -> Value {
+    let mut scaled = workload.clone();
+    json::set(&mut scaled, "/spec/replicas", replicas.into());
+    scaled
+}
+
 pub fn first_image(workload: &Value) -> &str {
     ours(workload.at("/spec/template/spec/containers"), &CONTAINER_NAMES).next().map_or("", |c| c.text("/image"))
 }
@@ -71,7 +77,7 @@ fn ours<'a>(list: &'a Value, names: &'a [&str]) -> impl Iterator<Item = &'a Valu
 }
 
 /// The normalised pod template, keyed by the setting behind each part.
-fn template_view(workload: &Value) -> BTreeMap<&'static str, Vec<Value>> {
+pub fn template_view(workload: &Value) -> BTreeMap<&'static str, Vec<Value>> {
     let pod = workload.at("/spec/template/spec");
     let mut view: BTreeMap<&'static str, Vec<Value>> = BTreeMap::new();
     let mut add = |setting, value: Value| view.entry(setting).or_default().push(or_null(value));

@@ -18,6 +18,8 @@ pub enum Hold {
     RepairRate {
         until: Timestamp,
     },
+    /// We do not know the ConfigMap's Fleet.
+    UnknownVersion,
     /// By an annotation or a policy.
     ByUser,
     /// Fleet's Deployment and its agent image differ in version, so more changes are on their way.
@@ -53,7 +55,7 @@ impl Hold {
             | Self::RepairRate { until }
             | Self::FleetUpgrade { until }
             | Self::WorkInProgress { until } => Some(until),
-            Self::RepairsOff | Self::ByUser | Self::Rollout | Self::MoveTrial => None,
+            Self::RepairsOff | Self::UnknownVersion | Self::ByUser | Self::Rollout | Self::MoveTrial => None,
         }
     }
 
@@ -64,6 +66,7 @@ impl Hold {
             Self::RepairRate { .. } => plan.is_repair,
             Self::RepairNotHelping { field, .. } => plan.is_repair && plan.main_field().map(Digest::of) == Some(field),
             Self::ByUser | Self::Rollout => can_wait,
+            Self::UnknownVersion => can_wait && agent.is_working && !plan.is_repair,
             Self::MoveTrial => can_wait && agent.is_working && plan.is_shared_move,
             Self::FleetUpgrade { .. } | Self::WorkInProgress { .. } => can_wait && agent.is_working,
         }

@@ -12,9 +12,10 @@ use crate::{
         compare,
         endpoint::{TlsMode, ca_digest, normalised_url, public_url},
         observed::Access,
+        ownership::other_manager,
         render::{self, PREVIOUS_CREDENTIAL, TokenValues},
         settings::effective_interval,
-        state::{State, Step},
+        state::{State, Step, owner_mark},
     },
     api::{Kind, Write},
     digest::Digest,
@@ -30,7 +31,8 @@ impl Comparison<'_> {
         let agent = self.agent;
         if let Some(former) = self.live.formers().next().filter(|_| self.is_moving()) {
             plan.because(Reregister, "namespace", format!("{} -> {}", former.namespace, agent.namespace));
-        } else if agent.workloads().next().is_none() && agent.credential().is_none() {
+        } else if agent.workloads().next().is_none() && agent.credential().is_none() && self.saved_workload().is_none()
+        {
             plan.because(Reregister, NOT_INSTALLED, format!("not installed in namespace {}", agent.namespace));
         } else if self.journey == Journey::Returning {
             plan.because(Restart, ROLLBACK, "the agent did not come back on the new management URL, CA or TLS mode");
@@ -42,10 +44,11 @@ impl Comparison<'_> {
     }
 
     fn explain_credential(&self, plan: &mut Plan) {
-        let mut lost = |detail| plan.because(Reregister, "credential", detail);
+        let taken = self.situation.taken_from.map(|url| format!("the agent is taken from {}", other_manager(url)));
+        let mut lost = |detail: &str| plan.because(Reregister, "credential", taken.as_deref().unwrap_or(detail));
         let access = match (self.agent.credential(), self.agent.bootstrap()) {
             (Some(credential), _) => {
-                if self.situation.is_credential_revoked {
+                if self.situation.is_credential_revoked || taken.is_some() {
                     lost("the management cluster no longer accepts it");
                 } else if credential.cluster.as_ref() != Some(&self.settings().cluster) {
                     lost("it was not issued for this Cluster");
@@ -100,7 +103,9 @@ impl Comparison<'_> {
     /// Either record can be stale or restored, so a generation is served if one of them says so.
     fn explain_generation(&self, plan: &mut Plan) {
         let wanted = *self.settings().redeploy_generation;
-        let records = [self.agent.state().generation, self.situation.status["agentDeployedGeneration"].as_i64()];
+        // Another Cluster's generations have nothing to do with ours.
+        let in_the_state = self.agent.state().generation.filter(|_| self.situation.taken_from.is_none());
+        let records = [in_the_state, self.situation.status["agentDeployedGeneration"].as_i64()];
         if let Some(served) = records.into_iter().flatten().next().filter(|_| !records.contains(&Some(wanted))) {
             plan.because(Reregister, FORCED, format!("{served} -> {wanted}"));
         }
@@ -168,6 +173,7 @@ impl Comparison<'_> {
             return state;
         }
         state.generation = Some(*self.settings().redeploy_generation);
+        state.owner = Some(owner_mark(self.situation.cluster_uid));
         state.ca = Some(ca_digest(&self.settings().ca));
         state.namespaces.clone_from(&self.live.former_namespaces);
         self.record_move(&before, &mut state, plan);
@@ -207,6 +213,8 @@ impl Comparison<'_> {
         let wanted = self.marked(render::bootstrap_secret(self.settings(), &token.unwrap_or_default()));
         plan.downstream(compare::converge(&wanted, bootstrap));
 
+        let current = self.current();
+        plan.gives_up_credential = current.credential().is_some() && !self.situation.is_credential_revoked;
         let Some(credential) = self.agent.credential() else { return };
         if !self.situation.is_credential_revoked {
             let copy = self.marked(render::secret_copy(self.settings(), PREVIOUS_CREDENTIAL, credential.secret));

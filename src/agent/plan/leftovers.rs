@@ -4,10 +4,15 @@ use serde_json::{Value, json};
 
 use super::{ChangeKind, Comparison, LEFTOVERS, Plan, Wait};
 use crate::{
-    agent::{observed::Observed, render::PREVIOUS_CREDENTIAL, state::State},
+    agent::{
+        compare::workload,
+        observed::Observed,
+        render::{PREVIOUS_CREDENTIAL, WORKLOAD_COPY},
+        state::State,
+    },
     api::{Kind, ObjectId, Write},
     fleet::names,
-    json::{self, JsonExt},
+    json::JsonExt,
 };
 
 impl Comparison<'_> {
@@ -32,9 +37,7 @@ impl Comparison<'_> {
                 if !self.is_moving() {
                     plan.because(ChangeKind::Update, LEFTOVERS, format!("{} still runs", ObjectId::of(live)));
                 }
-                let mut stopped = live.clone();
-                json::set(&mut stopped, "/spec/replicas", 0.into());
-                plan.downstream(Write::change(live, &stopped));
+                plan.downstream(Write::change(live, &workload::scaled(live, 0)));
             }
             // On a lost node a pod ends only on paper, at the end of its grace period.
             let is_alive =
@@ -88,6 +91,7 @@ pub fn removal(live: &Observed, namespace: &str) -> Vec<Write> {
         Kind::NetworkPolicy.named(namespace, names::NETWORK_POLICY),
         Kind::ClusterRole.named("", &names::agent_role(namespace)),
         Kind::ServiceAccount.named(namespace, names::AGENT),
+        Kind::Secret.named(namespace, WORKLOAD_COPY),
         Kind::Secret.named(namespace, names::BOOTSTRAP_SECRET),
         Kind::Secret.named(namespace, PREVIOUS_CREDENTIAL),
         Kind::Secret.named(namespace, names::AGENT),

@@ -6,6 +6,8 @@ mod holds;
 mod identity;
 mod leftovers;
 mod moves;
+mod recreation;
+mod rehearsal;
 mod rollout;
 mod support;
 
@@ -17,18 +19,22 @@ pub use self::{
     holds::Hold,
     leftovers::removal,
     moves::{endpoint_digest, may_roll_back},
+    rehearsal::{DryRun, Rehearsal},
     support::priority_class_is_contested,
 };
 use super::{
+    admitted,
     bundle::{self, LiveBundle},
     compare::workload,
     health::{self, Sighting},
     observed::{LiveAgent, Observed, is_ready},
     render::{self, TokenValues},
     settings::Settings,
+    unknown_version::known_version,
 };
 use crate::{
     api::{Kind, ObjectId, Write, bundle::BundleDeployment},
+    digest::Digest,
     fleet::{names, objectset, version::Feature},
     json::JsonExt,
 };
@@ -70,8 +76,6 @@ pub const LEFTOVERS: &str = "leftovers";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Downstream,
-    /// Downstream, as a dry run.
-    Rehearsal,
     Management,
 }
 
@@ -106,8 +110,15 @@ pub enum Wait {
 pub struct Plan {
     pub reasons: Vec<Reason>,
     /// A dry run that must pass before any step. Its result is [`Situation::admitted`].
-    pub rehearsal: Option<Write>,
+    pub workload_dry_run: Option<Write>,
     pub steps: Vec<Step>,
+    pub rehearsal: Rehearsal,
+    /// The steps take a credential that works out of use.
+    pub gives_up_credential: bool,
+    /// The objects that the steps write, as we want them.
+    pub wanted: Vec<Value>,
+    /// The workload's [`admitted::digest`], if the dry run shows that only the cluster's admission makes it differ.
+    pub admitted: Option<Digest>,
     /// What the steps would be but for a hold.
     pub held_steps: Vec<Step>,
     /// It puts back what the agent had.
@@ -127,6 +138,12 @@ pub struct Plan {
 impl Plan {
     pub fn kind(&self) -> ChangeKind {
         self.reasons.iter().map(|reason| reason.kind).max().unwrap_or_default()
+    }
+
+    /// The digest to remember, if the cluster has stored one of the steps' objects other than we wanted it.
+    pub fn admitted_as(&self, stored: &Value) -> Option<Digest> {
+        let wanted = self.wanted.iter().find(|it| it["kind"] == stored["kind"] && it.name() == stored.name())?;
+        admitted::digest(wanted, stored)
     }
 
     pub fn to_remove(bundle: Option<Write>, downstream: Vec<Write>) -> Self {
@@ -151,6 +168,7 @@ impl Plan {
 
     pub fn hold(&mut self, hold: Hold) {
         self.held_steps = std::mem::take(&mut self.steps);
+        (self.rehearsal, self.gives_up_credential) = Default::default();
         (self.wait, self.needs_token, self.has_leftovers) = (Some(Wait::Held(hold)), false, false);
     }
 
@@ -171,6 +189,7 @@ impl Plan {
 #[derive(Clone, Copy)]
 pub struct Situation<'a> {
     pub settings: &'a Settings,
+    pub cluster_uid: &'a str,
     pub now: Timestamp,
     /// `None` if we cannot see the cluster. Then the plan concerns the Bundle alone.
     pub live: Option<&'a Observed>,
@@ -194,11 +213,15 @@ pub struct Situation<'a> {
     pub pull_secrets: &'a [Value],
     /// The management cluster no longer accepts the agent's credential.
     pub is_credential_revoked: bool,
-    /// The bootstrap Secret does not hold the Cluster's current import token.
+    /// The agent answers to the management cluster at this URL, and we are to take it.
+    pub taken_from: Option<&'a str>,
+    /// The bootstrap Secret does not hold the Cluster's current import token, or that is refused.
     pub is_bootstrap_stale: bool,
     pub token: Option<&'a TokenValues>,
     /// The workload as the cluster would store it, after its admission webhooks.
     pub admitted: Option<&'a Value>,
+    /// Each [`admitted::digest`] that earlier dry runs and writes have shown.
+    pub admitted_before: &'a [String],
 }
 
 impl Situation<'_> {
@@ -234,12 +257,8 @@ fn workload_kind(situation: &Situation) -> Kind {
         let agents = std::iter::once(live.agent(&settings.namespace)).chain(live.formers());
         agents.flat_map(|agent| agent.workloads()).next()
     });
-    match live.or(situation.bundle.and_then(LiveBundle::workload)) {
-        Some(existing) => ObjectId::of(existing).kind,
-        None if settings.is_imported => Kind::Deployment,
-        // Fleet's chart installed it.
-        None => Kind::StatefulSet,
-    }
+    let existing = live.or(situation.bundle.and_then(LiveBundle::workload));
+    existing.map_or_else(|| render::first_workload_kind(settings), |existing| ObjectId::of(existing).kind)
 }
 
 fn bundle_write(situation: &Situation, objects: &[Value]) -> Option<Write> {
@@ -313,19 +332,20 @@ impl Comparison<'_> {
         self.explain_identity(plan);
         let bundle = bundle_write(&self.situation, self.objects);
         let rollout = self.rollout(bundle.is_some(), plan);
-        let has_namespace = self.live.get(&Kind::Namespace.named("", self.agent.namespace)).is_some();
-        let late_rehearsal = plan.rehearsal.take_if(|_| !has_namespace);
         let exposure = self.exposure(bundle.is_some(), plan);
 
         self.mark_former_namespaces(plan);
-        if !has_namespace {
+        if self.namespace().is_none() {
             plan.downstream([Write::Upsert(self.marked(render::namespace(self.settings())))]);
-            plan.send(Target::Rehearsal, late_rehearsal);
         }
+        let is_recreating = self.begin_recreation(plan);
         let state = self.write_config_map(plan);
         plan.downstream(support.writes);
         self.reregister(plan);
         self.roll_back(plan);
+        if self.is_moving() {
+            self.rehearse_move(bundle.as_ref(), plan);
+        }
         let is_alone = self.stop_former_agents(plan);
         if let Some(write) = bundle.filter(|_| is_alone) {
             explain_bundle(&self.situation, &write, plan);
@@ -337,6 +357,10 @@ impl Comparison<'_> {
         }
         self.restart_pods(&state, &rollout, plan);
         self.remove_leftovers(&state, plan);
+        if !self.is_moving() {
+            self.rehearse_change(rollout.with_new_pods.as_ref(), plan);
+        }
+        self.continue_recreation(is_recreating, plan);
 
         // In a new place everything is missing, which is no news.
         let is_a_new_place = |reason: &Reason| matches!(reason.field, NOT_INSTALLED | "namespace");
@@ -344,7 +368,8 @@ impl Comparison<'_> {
             plan.reasons.retain(is_a_new_place);
         }
         plan.sort_reasons();
-        plan.is_repair = self.journey == Journey::None && plan.repairs(self.situation.is_settled);
+        plan.is_repair =
+            self.journey == Journey::None && plan.repairs(self.situation.is_settled && !self.has_next_fleet());
         plan.is_shared_move = self.is_shared_move(plan);
         plan.hold_if_need_be(self.situation.holds, exposure);
         if matches!(plan.wait, Some(Wait::Held(_))) || !plan.held_steps.is_empty() {
@@ -366,7 +391,7 @@ impl Comparison<'_> {
         let would_restart = plan.has(ChangeKind::Reregister)
             || plan.has(ChangeKind::Restart)
             || (plan.has(ChangeKind::Rollout) && is_rollout_ours);
-        let current = self.live.formers().find(|former| self.is_moving() && former.is_running()).unwrap_or(self.agent);
+        let current = self.current();
         let is_working = current.credential().is_some() && current.pods().any(is_ready) && !self.situation.is_silent;
         let has_begun = self.owes_restart()
             || matches!(self.journey, Journey::Trying { .. } | Journey::Returning)
@@ -397,12 +422,29 @@ impl Comparison<'_> {
             && self.situation.status.time("/agent/lastSeen") >= newest
     }
 
+    /// Whether Fleet has given the agent the version that we do not know, while we were away. That is no damage.
+    fn has_next_fleet(&self) -> bool {
+        let is_unknown = |live| known_version(workload::first_image(live)).is_none();
+        self.settings().unknown_version.is_some() && self.agent.workloads().any(is_unknown)
+    }
+
+    /// Whether the live object is what the cluster has stored for this wanted one before.
+    fn is_as_admitted(&self, wanted: &Value, live: &Value) -> bool {
+        let known = self.situation.admitted_before;
+        !known.is_empty() && admitted::digest(wanted, live).is_some_and(|digest| known.contains(&digest.to_string()))
+    }
+
     fn settings(&self) -> &Settings {
         self.situation.settings
     }
 
     fn marked(&self, object: Value) -> Value {
         objectset::mark(object, &names::agent_set(self.settings().scope()))
+    }
+
+    /// The agent that does the work: in a namespace move, the old one for as long as it runs.
+    fn current(&self) -> LiveAgent<'_> {
+        self.live.formers().find(|former| self.is_moving() && former.is_running()).unwrap_or(self.agent)
     }
 
     fn is_moving(&self) -> bool {

@@ -5,7 +5,6 @@
 //! forward to it if the old credential has stopped working meanwhile.
 
 use jiff::Timestamp;
-use serde_json::json;
 
 use super::{ChangeKind, Comparison, Plan, Situation, Wait};
 use crate::{
@@ -26,7 +25,7 @@ pub const ROLLBACK: &str = "rollback";
 const MOVING_FIELDS: [&str; 3] = ["apiServerURL", "apiServerCA", "agentTLSMode"];
 
 pub fn endpoint_digest(settings: &Settings) -> Digest {
-    Digest::of_json(&json!([normalised_url(&settings.url), ca_digest(&settings.ca), settings.tls_mode.to_string()]))
+    Move::destination(&settings.url, &ca_digest(&settings.ca), &settings.tls_mode.to_string())
 }
 
 /// How the agent stands in a move to the endpoint that is wanted now.
@@ -62,8 +61,7 @@ pub(super) fn journey(situation: &Situation, agent: LiveAgent) -> Journey {
     let until = since.min(situation.now).checked_add(situation.move_deadline).unwrap_or(Timestamp::MAX);
     let old_token = agent.credential().map(|credential| Digest::of(credential.token).to_string() == record.credential);
     let can_return = agent.previous().is_some() && !situation.is_previous_dead;
-    let is_on_old_endpoint =
-        agent.credential().or(agent.bootstrap()).is_some_and(|a| leads_elsewhere(&a, situation.settings));
+    let is_on_old_endpoint = agent.access().is_some_and(|a| leads_elsewhere(&a, situation.settings));
     match (record.is_rolled_back, old_token) {
         // It may have had to register again since it came back.
         (true, _) if is_on_old_endpoint => Journey::Returned,

@@ -9,18 +9,18 @@ use serde_json::Value;
 
 use super::{
     ChangeKind::{Restart, Rollout, Update},
-    Comparison, Plan, Wait,
+    Comparison, LEFTOVERS, Plan, Wait,
 };
 use crate::{
     agent::{
-        bundle,
+        admitted, bundle,
         compare::workload::{self, Differences},
         observed::is_ready,
         state::State,
     },
     api::{Kind, ObjectId, Write},
     fleet::names,
-    json::JsonExt,
+    json::{self, JsonExt},
 };
 
 /// Fleet passes a Bundle on in about a second, and the agent's Helm upgrade takes a few more.
@@ -32,6 +32,8 @@ pub(super) struct WorkloadChange {
     wait: Option<Wait>,
     /// The pods are about to be replaced, so a restart comes free.
     replaces_pods_soon: bool,
+    /// The workload as it will be, if its pod template changes.
+    pub with_new_pods: Option<Value>,
 }
 
 pub(super) fn explain(differences: &Differences, wanted: &Value, live: &Value, plan: &mut Plan) {
@@ -49,42 +51,55 @@ pub(super) fn explain(differences: &Differences, wanted: &Value, live: &Value, p
 }
 
 impl Comparison<'_> {
-    fn wanted_workload(&self) -> Value {
+    pub(super) fn wanted_workload(&self) -> Value {
         self.marked(self.objects.iter().find(|object| bundle::is_workload(object)).cloned().unwrap_or_default())
     }
 
     pub(super) fn rollout(&self, is_bundle_changing: bool, plan: &mut Plan) -> WorkloadChange {
-        let wanted = self.wanted_workload();
+        if let Some(saved) = self.saved_workload() {
+            // It adopts the orphaned pods. Any difference is left to the next plan.
+            plan.because(Update, LEFTOVERS, format!("{} is made anew", ObjectId::of(&saved)));
+            return WorkloadChange { write: Some(Write::Create(saved)), ..WorkloadChange::default() };
+        }
+        let mut wanted = self.wanted_workload();
         let same_kind = self.live.get(&ObjectId::of(&wanted));
         let Some(live) = same_kind.or(self.agent.workloads().next()) else {
             if !self.is_moving() {
                 plan.because(Rollout, "workload", format!("{} is missing", ObjectId::of(&wanted)));
             }
+            plan.wanted.push(wanted.clone());
             let write = Write::Create(wanted);
             let has_something_to_lose = self.is_moving() || self.agent.credential().is_some();
-            plan.rehearsal = has_something_to_lose.then(|| write.clone());
+            plan.workload_dry_run = has_something_to_lose.then(|| write.clone());
             let wait = self.is_moving().then(|| self.wait_for_delivery(is_bundle_changing)).flatten();
-            return WorkloadChange { write: Some(write), wait, replaces_pods_soon: true };
+            return WorkloadChange { write: Some(write), wait, replaces_pods_soon: true, with_new_pods: None };
         };
         if live.is_deleting() {
             return WorkloadChange { wait: Some(Wait::Kubernetes), ..WorkloadChange::default() };
         }
-        // What a webhook would change back is no difference, or we would fight it for ever.
+        // What a webhook has changed, or would change back, is no difference.
+        if self.is_as_admitted(&wanted, live) {
+            json::set(&mut wanted, "/spec/template", live.at("/spec/template").clone());
+        }
         let differences = workload::differences(self.situation.admitted.unwrap_or(&wanted), live);
+        if differences.template.is_empty() {
+            plan.admitted = self.situation.admitted.and_then(|_| admitted::digest(&wanted, live));
+        }
         if differences.is_empty() {
             return WorkloadChange::default();
         }
         if !self.is_moving() {
             explain(&differences, &wanted, live, plan);
         }
-        let write = match same_kind {
-            Some(live) => Write::change(live, &workload::merged(&wanted, live)),
-            None => Some(Write::Create(wanted)),
-        };
-        plan.rehearsal.clone_from(&write);
+        let next = same_kind.map_or_else(|| wanted.clone(), |live| workload::merged(&wanted, live));
+        let write = same_kind.map_or_else(|| Some(Write::Create(next.clone())), |live| Write::change(live, &next));
+        plan.workload_dry_run.clone_from(&write);
+        plan.wanted.push(wanted);
         let wait = self.wait_for_agent(is_bundle_changing, plan.is_forced());
         let is_stuck = wait == Some(Wait::Paused) || (wait.is_some() && self.deadline(is_bundle_changing).is_none());
-        WorkloadChange { write, wait, replaces_pods_soon: !differences.template.is_empty() && !is_stuck }
+        let with_new_pods =
+            (!differences.template.is_empty()).then(|| self.situation.admitted.cloned().unwrap_or(next));
+        WorkloadChange { write, wait, replaces_pods_soon: with_new_pods.is_some() && !is_stuck, with_new_pods }
     }
 
     /// When the agent's time to apply its Bundle ends, unless that has passed.

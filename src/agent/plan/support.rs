@@ -76,13 +76,17 @@ impl Comparison<'_> {
         for object in wanted {
             let id = ObjectId::of(&object);
             let live = self.live.get(&id);
-            let writes = compare::converge(&self.marked(object), live);
+            if live.is_some_and(|live| self.is_as_admitted(&object, live)) {
+                continue;
+            }
+            let writes = compare::converge(&self.marked(object.clone()), live);
             if !writes.is_empty() {
                 // A pod's token names its account's UID, so a new account needs a new pod.
                 let is_pod_account = id == Kind::ServiceAccount.id(&settings.key(names::AGENT));
                 let kind = if is_pod_account && self.agent.pods().next().is_some() { Restart } else { Update };
                 let state = if live.is_some() { "differs" } else { "is missing" };
                 plan.because(kind, field_of(id.kind), format!("{id} {state}"));
+                plan.wanted.push(object);
             }
             support.writes.extend(writes);
         }

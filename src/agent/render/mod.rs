@@ -10,12 +10,16 @@ pub use self::workload::{CONTAINER_NAMES, OS_LABEL, VOLUME_NAMES, workload};
 use super::settings::Settings;
 use crate::{
     api::{Key, Kind},
-    fleet::{duration::GoDuration, goyaml, names},
+    fleet::{duration::GoDuration, goyaml, names, version::Feature},
     json::{self, JsonExt, or_null, without_nulls},
 };
 
 /// Holds the old credential from a re-registration until the agent is back.
 pub const PREVIOUS_CREDENTIAL: &str = "fleet-agent-previous";
+/// Holds the local agent's workload while it is made anew.
+pub const WORKLOAD_COPY: &str = "fleet-agent-workload";
+/// No pull Secret may have one of these names.
+pub const OWN_SECRETS: [&str; 4] = [names::AGENT, names::BOOTSTRAP_SECRET, PREVIOUS_CREDENTIAL, WORKLOAD_COPY];
 
 /// The entries of an import token's `values`, with which an agent asks for its credential.
 pub type TokenValues = BTreeMap<String, String>;
@@ -57,10 +61,16 @@ pub fn bundled(settings: &Settings, workload_kind: Kind) -> Vec<Value> {
     objects
 }
 
+/// Up to v0.11 Fleet makes the agent a StatefulSet, which never replaces a pod that is not ready. We make
+/// one only where Fleet's chart has, or where Rancher's dashboard and Harvester look for one.
+pub fn first_workload_kind(settings: &Settings) -> Kind {
+    let is_expected = !settings.is_imported || settings.is_ranchers;
+    if is_expected && settings.version.has(Feature::SplitContainers) { Kind::StatefulSet } else { Kind::Deployment }
+}
+
 /// What a first installation creates, but for Secrets.
 pub fn manifests(settings: &Settings) -> Vec<Value> {
-    let is_stateful = !settings.is_imported && settings.version.has(crate::fleet::version::Feature::SplitContainers);
-    let bundled = bundled(settings, if is_stateful { Kind::StatefulSet } else { Kind::Deployment });
+    let bundled = bundled(settings, first_workload_kind(settings));
     let own =
         [Some(namespace(settings)), Some(config_map(settings)), priority_class(settings), disruption_budget(settings)];
     own.into_iter().flatten().filter(|_| settings.is_imported).chain(bundled).collect()

@@ -3,4 +3,5 @@
 mod golden;
 mod planning;
 mod properties;
-mod simulation;
+mod safety;
+pub mod simulation;

@@ -14,11 +14,11 @@ use crate::{
     problem::Cause,
 };
 
-fn settled() -> World {
+pub fn settled() -> World {
     World::settled(Input::default())
 }
 
-fn writes(plan: &Plan) -> Vec<String> {
+pub fn writes(plan: &Plan) -> Vec<String> {
     plan.steps
         .iter()
         .map(|step| format!("{} {} {}", step.write.verb(), step.write.id().kind, step.write.id().key.name()))
@@ -29,7 +29,7 @@ fn fields(plan: &Plan) -> Vec<&str> {
     plan.reasons.iter().map(|reason| reason.field).collect()
 }
 
-fn edit_live(world: &mut World, kind: Kind, edit: impl FnOnce(&mut Value)) {
+pub fn edit_live(world: &mut World, kind: Kind, edit: impl FnOnce(&mut Value)) {
     let mut object = world.object(kind, "fleet-agent");
     edit(&mut object);
     world.live.insert(object);
@@ -175,7 +175,7 @@ fn a_healthy_agent_applies_its_own_rollout_until_the_deadline() {
     world.input.config["agentImage"] = "rancher/fleet-agent:v0.16.2".into();
     let plan = world.plan();
     assert_eq!(writes(&plan), ["patch Bundle fleet-agent-edge"]);
-    assert!(plan.rehearsal.is_some() && matches!(plan.wait, Some(Wait::AgentApplying { .. })));
+    assert!(plan.workload_dry_run.is_some() && matches!(plan.wait, Some(Wait::AgentApplying { .. })));
     world.apply(&plan.steps);
 
     world.seconds += 600;

@@ -13,6 +13,7 @@ use crate::{
         render::TokenValues,
         resolve::{Inputs, Installation, resolve},
         settings::Settings,
+        unknown_version::KnownImage,
     },
     api::{Key, Kind, ObjectId, RawObject, Write, bundle::BundleDeployment, cluster::Cluster},
     fleet::{config::Config, image, names, tuning::Tuning},
@@ -32,6 +33,8 @@ pub struct Input {
     pub config: Value,
     pub secret: Endpoint,
     pub process: Tuning,
+    pub known_image: Option<KnownImage>,
+    pub name: &'static str,
 }
 
 impl Default for Input {
@@ -42,13 +45,16 @@ impl Default for Input {
             config: json!({"agentImage": "rancher/fleet-agent:v0.16.1", "apiServerURL": "https://localhost:1"}),
             secret: Endpoint::default(),
             process: Tuning::default(),
+            known_image: None,
+            name: "edge",
         }
     }
 }
 
 impl Input {
     pub fn resolve(&self, deployed: Option<&Endpoint>) -> Result<Settings, Problem> {
-        let object = json!({"metadata": {"name": "edge", "namespace": "ws", "labels": self.labels}, "spec": self.spec});
+        let object =
+            json!({"metadata": {"name": self.name, "namespace": "ws", "labels": self.labels}, "spec": self.spec});
         let cluster = Cluster::from_raw(&RawObject::from_value(&object).unwrap(), None);
         let installation = Installation {
             system_namespace: names::DEFAULT_SYSTEM_NAMESPACE,
@@ -57,7 +63,12 @@ impl Input {
             controller: None,
             forced_version: None,
         };
-        resolve(Inputs { installation, cluster: &cluster, policies: [None; 2], secret: Some(&self.secret), deployed })
+        resolve(Inputs {
+            secret: Some(&self.secret),
+            deployed,
+            known_image: self.known_image.as_ref(),
+            ..Inputs::new(installation, &cluster, [None; 2])
+        })
     }
 }
 
@@ -70,6 +81,7 @@ pub struct World {
     pub status: Value,
     pub holds: Vec<crate::agent::plan::Hold>,
     pub is_settled: bool,
+    pub admitted: Vec<String>,
     pub seconds: i64,
     pub pods_started: usize,
     uids: usize,
@@ -121,6 +133,9 @@ impl World {
             is_bootstrap_stale: false,
             token: Some(&TokenValues::from([("token".to_owned(), "import".to_owned())])),
             admitted: None,
+            admitted_before: &self.admitted,
+            cluster_uid: "cluster-uid",
+            taken_from: None,
         })
     }
 
@@ -141,7 +156,6 @@ impl World {
         for Step { target, write } in steps {
             let id = write.id();
             let existing = match target {
-                Target::Rehearsal => continue,
                 Target::Management => self.bundle.take(),
                 Target::Downstream => self.live.remove(&id),
             };
@@ -213,7 +227,7 @@ impl World {
         let data = json::secret_data([
             ("kubeconfig", kubeconfig.as_str()),
             ("clusterNamespace", "ws"),
-            ("clusterName", "edge"),
+            ("clusterName", self.input.name),
         ]);
         let credential =
             Kind::Secret.object(&Key::new(namespace, names::AGENT), json!({"type": "Opaque", "data": data}));

@@ -4,10 +4,11 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
-    import_token,
+    dry_runs, import_token,
     inputs::Inputs,
+    link::{Link, PATIENCE},
     memory::{Memory, Verdict},
-    survey::{Link, PATIENCE, Survey},
+    survey::Survey,
 };
 use crate::{
     agent::{
@@ -74,17 +75,42 @@ impl Visit<'_, '_> {
             link.iter_mut().for_each(|link| link.explainer.hide(token.get("token")));
             plan = survey.plan(self.inputs, Some(&token));
         }
-        let mut has_written = false;
-        for step in &plan.steps {
-            let stored = send(context, step, link.as_ref(), self.slot).await?;
-            if step.target == Target::Management {
-                self.bundle = Some(Digest::of_json(&stored["spec"]));
+        let (preparation, rest) = plan.steps.split_at(plan.rehearsal.after_steps);
+        self.send_all(preparation, &plan, link.as_ref(), true).await?;
+        if let Some(link) = &link {
+            let outcome = dry_runs::send(context, self.inputs.cluster, &plan, link, self.slot).await;
+            if let (Err(_), Some(step)) = (&outcome, &plan.rehearsal.fallback) {
+                send(context, step, Some(link), self.slot).await?;
             }
-            if step.target != Target::Rehearsal && !std::mem::replace(&mut has_written, true) {
-                self.record(&plan);
-            }
+            outcome?;
+        }
+        self.send_all(rest, &plan, link.as_ref(), preparation.is_empty()).await?;
+        if survey.taken_from.is_some() && !plan.steps.is_empty() {
+            self.inputs.evidence.taken_over = None;
         }
         Ok(plan)
+    }
+
+    /// The change enters the history with its first write, which is among these if `is_first`.
+    async fn send_all(
+        &mut self,
+        steps: &[Step],
+        plan: &Plan,
+        link: Option<&Link>,
+        is_first: bool,
+    ) -> Result<(), Failure> {
+        for (index, step) in steps.iter().enumerate() {
+            let stored = send(self.inputs.context, step, link, self.slot).await?;
+            if step.target == Target::Management {
+                self.bundle = Some(Digest::of_json(&stored["spec"]));
+            } else {
+                self.inputs.evidence.note_admitted(plan.admitted_as(&stored));
+            }
+            if is_first && index == 0 {
+                self.record(plan);
+            }
+        }
+        Ok(())
     }
 
     fn pace_repair(&mut self, plan: &mut Plan) {
@@ -126,20 +152,9 @@ impl Visit<'_, '_> {
 /// Returns the object as it was stored.
 pub async fn send(context: &Context, step: &Step, link: Option<&Link>, slot: &mut Slot) -> Result<Value, Failure> {
     let Step { target, write } = step;
-    let Some(Link { client, explainer, .. }) = link.filter(|_| *target != Target::Management) else {
+    let Some(link) = link.filter(|_| *target == Target::Downstream) else {
         return Ok(context.send(write).await?);
     };
     tracing::debug!("downstream: {write}");
-    let reply = match target {
-        Target::Rehearsal => slot.lend(PATIENCE, client.dry_run(write)).await,
-        _ => slot.lend(PATIENCE, client.send(write)).await,
-    };
-    reply.map_err(|mut error| {
-        if error.is_stale_view() || error.is_not_leading() {
-            // Someone else wrote first. The next plan starts from what they left.
-            error.redact(|text| explainer.redact(text));
-            return Failure::Transient(error);
-        }
-        explainer.explain(&error).into()
-    })
+    slot.lend(PATIENCE, link.client.send(write)).await.map_err(|error| link.failure(error))
 }

@@ -46,6 +46,7 @@ impl Inputs<'_> {
             settings: report::settings(described),
             notes: settings.notes.iter().chain(&verdict.notes).cloned().chain(by_hand).collect(),
             old_endpoint: is_behind.then(|| if settings.is_imported { "Moving" } else { "NeedsHand" }.to_owned()),
+            evidence: self.evidence.clone(),
         };
         let applied = is_up_to_date.then(|| Applied {
             api_server_url: url,
@@ -55,9 +56,12 @@ impl Inputs<'_> {
             shared: self.shared.map(|digest| digest.to_string()),
             ..report::applied(settings, described, self.digest)
         });
+        // With the last known image it has all that we can give it, but not what Fleet asks for.
+        let has_all_it_can = is_up_to_date || verdict.standing.hold() == Some(Hold::UnknownVersion);
+        let unknown_version = settings.unknown_version.clone().filter(|_| has_all_it_can);
         Findings {
             generation: cluster.generation,
-            standing: verdict.standing.clone(),
+            standing: unknown_version.map_or_else(|| verdict.standing.clone(), Standing::Failed),
             health: Some(health::assess(&verdict.sighting, cluster.check_in.map(|_| self.is_silent()))),
             details: Some(details),
             is_underway: verdict.is_underway,

@@ -3,12 +3,7 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{
-    inputs::Inputs,
-    lifecycle,
-    memory::Memory,
-    survey::{Link, Survey},
-};
+use super::{dry_runs, inputs::Inputs, lifecycle, link::Link, memory::Memory, survey::Survey};
 use crate::{
     agent::{
         describe::Described,
@@ -56,15 +51,12 @@ impl Forecast {
             Ok(outcome) => outcome,
             Err(failure) => return Self { change: "Error", error: Some(failure.to_string()), ..named },
         };
-        let writes =
-            plan.steps.iter().chain(&plan.held_steps).filter(|step| step.target != Target::Rehearsal).map(|step| {
-                PlannedWrite {
-                    cluster: if step.target == Target::Management { "management" } else { "downstream" },
-                    verb: step.write.verb(),
-                    kind: step.write.id().kind.name(),
-                    name: step.write.id().key.to_string(),
-                }
-            });
+        let writes = plan.steps.iter().chain(&plan.held_steps).map(|step| PlannedWrite {
+            cluster: if step.target == Target::Management { "management" } else { "downstream" },
+            verb: step.write.verb(),
+            kind: step.write.id().kind.name(),
+            name: step.write.id().key.to_string(),
+        });
         Self {
             change: plan.kind().name(),
             reasons: report::change(&plan, &described, Timestamp::now()).reasons,
@@ -99,7 +91,14 @@ pub async fn change(context: &Context, key: &Key) -> Forecast {
         let mut inputs = Inputs::gather(context, &cluster, memory).await?;
         let mut link = Link::open(&mut inputs, slot).await?;
         let (_, plan) = Survey::take(&mut inputs, link.as_mut(), memory, slot).await?;
-        Ok((plan, inputs.described))
+        // The others cannot be tried before something has been written.
+        if let Some(link) = link.filter(|_| plan.rehearsal.after_steps == 0) {
+            dry_runs::send(context, &cluster, &plan, &link, slot).await?;
+        }
+        match inputs.settings.unknown_version.filter(|_| plan.steps.is_empty()) {
+            Some(problem) => Err(problem.into()),
+            None => Ok((plan, inputs.described)),
+        }
     };
     Forecast::new(key, outcome.await)
 }
@@ -121,6 +120,7 @@ pub async fn settings(context: &Context, key: &Key) -> Result<Vec<Described>, Fa
     for kind in [Kind::ConfigMap, Kind::Deployment] {
         context.read(&kind.id(&context.fleet_key())).await?;
     }
+    context.read(&Kind::FleetAgent.id(key)).await?;
     for policy in [key.sibling(NAME), context.fleet_key().sibling(NAME)] {
         context.read(&Kind::AgentPolicy.id(&policy)).await?;
     }

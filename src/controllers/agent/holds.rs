@@ -34,6 +34,7 @@ impl Inputs<'_> {
         let holds = [
             (self.is_paused() || has_opted_out).then_some(Hold::RepairsOff),
             report.as_deref().and_then(|report| self.repair_backoff(report)),
+            self.settings.unknown_version.as_ref().map(|_| Hold::UnknownVersion),
             is_held_by_user.then_some(Hold::ByUser),
             self.fleet_upgrade(),
             is_paced.then_some(Hold::Rollout),

@@ -2,59 +2,40 @@
 
 use std::{sync::Arc, time::Duration};
 
-use arcstr::ArcStr;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::memory::{Memory, Signs};
+use super::{
+    memory::{Memory, Signs},
+    secret::{self, SecretFacts, missing},
+};
 use crate::{
     agent::{
         describe::{self, Described},
         endpoint::Endpoint,
-        health,
+        health, kubeconfig_rules, rancher,
         resolve::{self, resolve},
         settings::{Settings, Source},
+        status,
+        unknown_version::{KnownImage, known_version},
     },
     api::{
         Key, Kind, RawObject,
         agent_policy::{self, Policy, Rules},
         bundle::BundleDeployment,
         cluster::Cluster,
-        fleet_agent::{Phase, ReportSummary, Turn},
-        pool,
+        fleet_agent::{Evidence, Phase, ReportSummary, Turn},
     },
     controllers::{
         Context,
         context::{Failure, Fleet},
+        known_image,
     },
     digest::Digest,
-    downstream::kubeconfig::{Kubeconfig, Refusal},
-    fleet::{config::Config, keys},
+    downstream::kubeconfig::Kubeconfig,
     json::JsonExt,
     problem::{Cause, Problem},
 };
-
-/// Where `allowUnlabeledKubeConfigSecretNamespaces` lets a Secret be, besides names that start with `cluster-`.
-const UNLABELLED_NAMESPACES: [&str; 6] = [
-    "fleet-local",
-    "fleet-default",
-    "cattle-fleet-system",
-    "fleet-system",
-    "cattle-fleet-clusters-system",
-    "fleet-clusters-system",
-];
-
-/// What we keep of a kubeconfig Secret. The credentials are read again for each look.
-#[derive(Clone)]
-pub struct SecretFacts {
-    key: Key,
-    pub revision: u64,
-    /// The management URL and CA. Rancher puts the same into every Secret.
-    endpoint: [ArcStr; 2],
-    referenceable_from: ArcStr,
-    /// A digest of the server's URL.
-    server: Result<Digest, Box<Problem>>,
-}
 
 /// The workspace's policy, then the system namespace's. Both are valid.
 pub struct Policies([Option<Arc<Policy>>; 2]);
@@ -85,101 +66,100 @@ pub struct Inputs<'a> {
     pub pull_secrets: Vec<Value>,
     pub policies: Policies,
     pub report: Option<Arc<ReportSummary>>,
+    /// As of the last look, and updated by this one.
+    pub evidence: Evidence,
     /// Changes whenever the agent must get something else, or is somewhere else.
     pub digest: Digest,
     /// Under a paced rollout, a digest of what a Cluster with no settings of its own would get.
     pub shared: Option<Digest>,
+    pub stand_ins: StandIns,
     secret: Option<SecretFacts>,
     /// The kubeconfig Secret, if this reconcile has read it already.
     fresh_secret: Option<Value>,
 }
 
-fn missing(secret: &Key, role: &str) -> Problem {
-    Problem::new(
-        Cause::SecretMissing,
-        Kind::Secret.id(secret),
-        format_args!("this {role} does not exist"),
-        "Create it.",
-    )
+/// What takes the place of inputs that cannot be used just now.
+pub struct StandIns {
+    /// Until then the Secret is expected to get a URL and CA, and the agent keeps its own.
+    pub secret_due: Option<Timestamp>,
+    known_image: Option<KnownImage>,
 }
 
-pub fn refused(secret: &Key, refusal: Refusal) -> Problem {
-    Problem::new(Cause::InvalidKubeconfig, Kind::Secret.id(secret), refusal.fault, refusal.remedy)
+impl StandIns {
+    async fn find(
+        context: &Context,
+        cluster: &Cluster,
+        fleet: &Fleet<'_>,
+        secret: Option<&SecretFacts>,
+        report: Option<&ReportSummary>,
+    ) -> Result<Self, Failure> {
+        let report = report.filter(|report| report.was_ever_applied());
+        let bare = secret.filter(|secret| !secret.has_endpoint()).map(|secret| rancher::BareSecret {
+            created: secret.created,
+            is_ranchers_local: secret.is_ranchers && rancher::is_local(cluster, &fleet.config),
+            had_endpoint: report.map(|report| report.has_own_endpoint),
+        });
+        let secret_due = bare.as_ref().and_then(rancher::endpoint_expected_until).filter(|end| *end > Timestamp::now());
+        let own_image = report.map(|report| &report.applied_image).filter(|image| known_version(image).is_some());
+        let known_image = match (fleet.installation().unknown_version(), own_image) {
+            (None, _) => None,
+            (Some(_), Some(image)) => Some(KnownImage::Own(image.to_string())),
+            (Some(_), None) => known_image::recall(context, fleet).await?.map(KnownImage::Shared),
+        };
+        Ok(Self { secret_due, known_image })
+    }
+
+    fn resolve(
+        &self,
+        fleet: &Fleet,
+        cluster: &Cluster,
+        policies: &Policies,
+        secret: Option<&SecretFacts>,
+        deployed: Option<&Endpoint>,
+    ) -> Result<Settings, Problem> {
+        resolve(resolve::Inputs {
+            secret: secret.map(SecretFacts::endpoint).as_ref(),
+            deployed,
+            expects_secret: self.secret_due.is_some(),
+            known_image: self.known_image.as_ref(),
+            ..resolve::Inputs::new(fleet.installation(), cluster, policies.rules())
+        })
+    }
 }
 
-fn parse_kubeconfig(context: &Context, secret: &Value) -> Result<Kubeconfig, Problem> {
-    let parsed = match secret.secret_text("value") {
-        text if text.trim().is_empty() => {
-            Err(Refusal { fault: "key \"value\" is missing or empty".to_owned(), remedy: "Put the kubeconfig there." })
-        }
-        text => Kubeconfig::parse(&text, &context.options.allowed_commands),
+/// Brings the facts of the kubeconfig Secret up to date, and checks them. Returns the Secret if it had to be read.
+async fn refresh_secret(
+    context: &Context,
+    cluster: &Cluster,
+    fleet: &Fleet<'_>,
+    memory: &mut Memory,
+) -> Result<Option<Value>, Failure> {
+    let (name, installation) = (&cluster.key, fleet.installation());
+    let Some(key) = &cluster.kubeconfig_secret else {
+        memory.secret = None;
+        return Ok(None);
     };
-    parsed.map_err(|refusal| refused(&Key::of(secret), refusal))
-}
-
-impl SecretFacts {
-    fn of(context: &Context, secret: &Value) -> Self {
-        let Endpoint { url, ca } = Endpoint::of_secret(secret);
-        Self {
-            key: Key::of(secret).shared(),
-            revision: secret.text("/metadata/resourceVersion").parse().unwrap_or_default(),
-            endpoint: [url, ca].map(|text| pool::shared(&text)),
-            referenceable_from: pool::shared(secret.label(keys::REFERENCEABLE_FROM)),
-            server: parse_kubeconfig(context, secret)
-                .map(|kubeconfig| Digest::of(kubeconfig.server()))
-                .map_err(Box::new),
-        }
+    let current =
+        context.caches.secrets.get(key).ok_or_else(|| secret::missing_kubeconfig(name, key, &installation))?;
+    let mut fresh = None;
+    if !memory.secret.as_ref().is_some_and(|known| known.is_current(name, key, current.revision, &installation)) {
+        let (facts, secret) = secret::read(context, name, key, &installation).await?;
+        (memory.secret, fresh) = (Some(facts), Some(secret));
     }
-
-    fn endpoint(&self) -> Endpoint {
-        let [url, ca] = self.endpoint.each_ref().map(ArcStr::to_string);
-        Endpoint { url, ca }
-    }
-
-    fn check(&self, cluster: &Key, config: &Config) -> Result<(), Problem> {
-        let (home, workspace) = (self.key.namespace(), cluster.namespace());
-        let is_exempt = config.allow_unlabeled_secret_namespaces
-            && self.referenceable_from.is_empty()
-            && (UNLABELLED_NAMESPACES.contains(&home) || home.starts_with("cluster-"));
-        if home != workspace && *self.referenceable_from != *workspace && !is_exempt {
-            return Err(not_allowed(&self.key, workspace));
-        }
-        self.server.as_ref().map(drop).map_err(|problem| (**problem).clone())
-    }
-}
-
-fn not_allowed(secret: &Key, workspace: &str) -> Problem {
-    let fault = format!("it is in another namespace, and not labelled for {workspace}");
-    let remedy = format!("Label it {}={workspace}.", keys::REFERENCEABLE_FROM);
-    Problem::new(Cause::SecretNotAllowed, Kind::Secret.id(secret), fault, &remedy)
+    memory.secret.iter().try_for_each(|facts| facts.check(name, &installation))?;
+    Ok(fresh)
 }
 
 impl<'a> Inputs<'a> {
     pub async fn gather(context: &'a Context, cluster: &'a Cluster, memory: &mut Memory) -> Result<Self, Failure> {
         let fleet = context.fleet()?;
         let policies = Policies::of(context, &cluster.key)?;
-        let mut fresh_secret = None;
-        match &cluster.kubeconfig_secret {
-            None => memory.secret = None,
-            Some(key) => {
-                let current = context.caches.secrets.get(key).ok_or_else(|| missing(key, "kubeconfig Secret"))?;
-                if memory.secret.as_ref().is_none_or(|known| known.key != *key || known.revision != current.revision) {
-                    let secret = context.secret(key).await?.ok_or_else(|| missing(key, "kubeconfig Secret"))?;
-                    memory.secret = Some(SecretFacts::of(context, &secret));
-                    fresh_secret = Some(secret);
-                }
-            }
-        }
+        let fresh_secret = refresh_secret(context, cluster, &fleet, memory).await?;
         let secret = memory.secret.clone();
-        secret.iter().try_for_each(|facts| facts.check(&cluster.key, &fleet.config))?;
-
-        let settings = resolve(resolve::Inputs {
-            installation: fleet.installation(),
-            cluster,
-            policies: policies.rules(),
-            secret: secret.as_ref().map(SecretFacts::endpoint).as_ref(),
-            deployed: memory.held_endpoint.as_deref(),
-        })?;
+        let report = context.caches.reports.get(&cluster.key).filter(|report| report.cluster_uid == cluster.uid);
+        let stand_ins = StandIns::find(context, cluster, &fleet, secret.as_ref(), report.as_deref()).await?;
+        let settings =
+            stand_ins.resolve(&fleet, cluster, &policies, secret.as_ref(), memory.held_endpoint.as_deref())?;
         if settings.url.source != Source::Deployed {
             memory.held_endpoint = None;
         }
@@ -187,10 +167,10 @@ impl<'a> Inputs<'a> {
         for name in settings.copied_pull_secrets() {
             pull_secrets.push(pull_secret(context, &context.fleet_key().sibling(name)).await?);
         }
-        let report = context.caches.reports.get(&cluster.key).filter(|report| report.cluster_uid == cluster.uid);
         let shared =
             policies.rule(|rules| rules.pace.as_ref().map(|_| ())).and_then(|()| shared_digest(&fleet, &policies));
-        let (described, digest) = Default::default();
+        let evidence = memory.evidence.as_deref().or(report.as_ref().and_then(|report| report.evidence.as_deref()));
+        let (evidence, (described, digest)) = (evidence.cloned().unwrap_or_default(), Default::default());
         let mut inputs = Self {
             context,
             cluster,
@@ -200,8 +180,10 @@ impl<'a> Inputs<'a> {
             pull_secrets,
             policies,
             report,
+            evidence,
             digest,
             shared,
+            stand_ins,
             secret,
             fresh_secret,
         };
@@ -212,16 +194,15 @@ impl<'a> Inputs<'a> {
 
     /// Resolves again, now that we have seen which URL and CA the agent has.
     pub fn hold_endpoint(&mut self, deployed: Option<&Endpoint>) -> Result<(), Problem> {
-        self.settings = resolve(resolve::Inputs {
-            installation: self.fleet.installation(),
-            cluster: self.cluster,
-            policies: self.policies.rules(),
-            secret: self.secret.as_ref().map(SecretFacts::endpoint).as_ref(),
-            deployed,
-        })?;
+        self.settings =
+            self.stand_ins.resolve(&self.fleet, self.cluster, &self.policies, self.secret.as_ref(), deployed)?;
         self.describe();
         if !self.settings.url.is_empty() {
             return Ok(());
+        }
+        if let Some(secret) = self.cluster.kubeconfig_secret.as_ref().filter(|_| self.stand_ins.secret_due.is_some()) {
+            let (fault, remedy) = ("it is new, and has no apiServerURL yet", "If none comes, the ConfigMap's is used.");
+            return Err(Problem::new(Cause::WaitingForURL, Kind::Secret.id(secret), fault, remedy));
         }
         let (config_map, fault) = (self.fleet.installation().config_map(), "apiServerURL is not set");
         Err(Problem::new(Cause::WaitingForURL, config_map, fault, "Set it there, or in the kubeconfig Secret."))
@@ -232,11 +213,15 @@ impl<'a> Inputs<'a> {
         let Some(key) = self.cluster.kubeconfig_secret.clone() else { return Ok(None) };
         let secret = match self.fresh_secret.take() {
             Some(secret) => secret,
-            None => self.context.secret(&key).await?.ok_or_else(|| missing(&key, "kubeconfig Secret"))?,
+            None => {
+                // It may have been replaced since it was checked.
+                let (cluster, installation) = (&self.cluster.key, self.fleet.installation());
+                let (facts, secret) = secret::read(self.context, cluster, &key, &installation).await?;
+                facts.check(cluster, &installation)?;
+                secret
+            }
         };
-        // It may have been replaced since it was checked.
-        SecretFacts::of(self.context, &secret).check(&self.cluster.key, &self.fleet.config)?;
-        Ok(Some((key, parse_kubeconfig(self.context, &secret)?)))
+        Ok(Some((key, secret::parse_kubeconfig(self.context, &secret)?)))
     }
 
     fn describe(&mut self) {
@@ -250,6 +235,13 @@ impl<'a> Inputs<'a> {
     /// Whether the agent is known to have had these very settings.
     pub fn is_settled(&self) -> bool {
         self.report.as_ref().is_some_and(|report| report.applied_digest == Some(self.digest))
+    }
+
+    /// Like [`Self::is_settled`], but takes Fleet's word where we have none of our own.
+    pub fn has_its_settings(&self) -> bool {
+        let url = self.settings.url.as_str();
+        let can_tell = !url.is_empty() && self.report.as_ref().is_some_and(|report| report.was_ever_applied());
+        self.is_settled() || (!can_tell && status::is_recorded_as_imported(self.cluster, url))
     }
 
     pub fn is_paused(&self) -> bool {
@@ -316,6 +308,9 @@ impl<'a> Inputs<'a> {
             self.secret.as_ref().map(|facts| facts.revision),
             self.is_paused(),
             self.fleet.config.leave_bundles_alone,
+            self.settings.unknown_version.is_some(),
+            kubeconfig_rules::may_target_management(&cluster.key, &self.fleet.installation()),
+            context.signing_keys.last_refused().map(|key| key.to_string()),
             caches.bundles.get(&cluster.bundle()).is_some_and(|bundle| bundle.is_deleting),
             Some(status.text("/agent/namespace")).filter(|seen| !seen.is_empty() && *seen != *self.settings.namespace),
             rival.map(|rival| (rival.generation, context.agents.site_of(&rival.key).map(|site| site.to_string()))),
@@ -341,13 +336,8 @@ impl<'a> Inputs<'a> {
 fn shared_digest(fleet: &Fleet, policies: &Policies) -> Option<Digest> {
     let blank = RawObject::from_value(&json!({"metadata": {}, "spec": {"kubeConfigSecret": "any"}})).ok()?;
 
-    let inputs = resolve::Inputs {
-        installation: fleet.installation(),
-        cluster: &Cluster::from_raw(&blank, None),
-        policies: policies.rules(),
-        secret: None,
-        deployed: None,
-    };
+    let blank = Cluster::from_raw(&blank, None);
+    let inputs = resolve::Inputs::new(fleet.installation(), &blank, policies.rules());
     let Ok(settings) = resolve(inputs) else { return Some(Digest::default()) };
     Some(describe::digest(&settings, &describe::describe(&settings)))
 }

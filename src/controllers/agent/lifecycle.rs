@@ -4,11 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::{
-    inputs::Inputs,
-    memory::Memory,
-    survey::{Link, PATIENCE},
-};
+use super::{inputs::Inputs, link::Link, memory::Memory};
 use crate::{
     agent::plan::Plan,
     api::{Key, Kind, Write, cluster::Cluster},
@@ -118,17 +114,12 @@ pub async fn plan_without_agent(
     let Some(link) = Link::open(&mut inputs, slot).await? else {
         return Ok((Plan::to_remove(bundle, Vec::new()), None));
     };
-    let marker = Kind::Namespace.named("", "kube-system");
     let namespace = Some(status.text("/agent/namespace")).filter(|seen| names::is_dns_label(seen));
-    let namespace = namespace.unwrap_or(&inputs.settings.namespace);
-    let look = async {
-        let (theirs, ours) = (link.client.get(&marker).await?, context.caches.namespaces.get(&marker.key));
-        if theirs.zip(ours).is_none_or(|(theirs, ours)| *theirs.uid() != *ours.uid) {
-            tracing::warn!("the local Cluster's kubeconfig leads to another cluster, so the agent there stays");
-            return Ok(Vec::new());
-        }
-        link.removal(context, cluster, namespace).await
+    let writes = if link.is_management {
+        link.removal(&inputs, namespace.unwrap_or(&inputs.settings.namespace), slot).await?
+    } else {
+        tracing::warn!("the local Cluster's kubeconfig leads to another cluster, so the agent there stays");
+        Vec::new()
     };
-    let writes = slot.lend(PATIENCE, look).await.map_err(|error| link.explainer.explain(&error))?;
     Ok((Plan::to_remove(bundle, writes), Some(link)))
 }

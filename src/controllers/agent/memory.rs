@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::inputs::SecretFacts;
+use super::secret::SecretFacts;
 use crate::{
     agent::{
         endpoint::Endpoint,
@@ -25,7 +25,11 @@ use crate::{
         plan::{ChangeKind, Wait},
         report::{HISTORY, Standing},
     },
-    api::{Key, cluster::Cluster, fleet_agent::Change},
+    api::{
+        Key,
+        cluster::Cluster,
+        fleet_agent::{Change, Evidence},
+    },
     digest::Digest,
     fleet::version::Version,
     runtime::backoff,
@@ -62,6 +66,8 @@ pub struct Memory {
     /// The Cluster whose agent is in the way.
     pub rival: Option<Key>,
     pub last: Option<Look>,
+    /// The FleetAgent has it too, once that is written.
+    pub evidence: Option<Box<Evidence>>,
     /// Where it stood, and in which epoch.
     pub position: Option<(Position, u64)>,
     /// When work in progress stops holding the change.

@@ -1,15 +1,19 @@
 //! The Cluster controller: gather the inputs, look at the agent if there is cause, and report.
 
 mod apply;
+mod dry_runs;
 mod findings;
 pub mod forecast;
 mod holds;
 mod import_token;
 mod inputs;
 mod lifecycle;
+mod link;
 mod memory;
+mod owner;
 mod publish;
 mod removal;
+mod secret;
 mod survey;
 
 use std::{
@@ -37,7 +41,7 @@ use crate::{
         pacing::{Position, Stage},
         plan::{ChangeKind, Hold, Wait},
         report::{APPLYING, Findings, Standing},
-        status::Progress,
+        status::{self, Progress},
     },
     api::{Key, cluster::Cluster, fleet_agent::READY},
     problem::{Cause, Problem},
@@ -108,7 +112,7 @@ impl Pass<'_> {
         let namespace = match settle(lifecycle::ensure_namespace(context, cluster).await)? {
             Ok(namespace) => namespace,
             Err(problem) => {
-                let progress = Progress { processed: Some(&problem), ..failed(cluster, &problem) };
+                let progress = Progress { processed: Some(&problem), ..failed(cluster, &problem, false) };
                 return self.report_without_settings(cluster, Standing::Failed(problem.clone()), progress).await;
             }
         };
@@ -121,7 +125,8 @@ impl Pass<'_> {
             Ok(wake_up) => Ok(wake_up),
             Err(problem) => {
                 let cluster = context.caches.clusters.get(&cluster.key).unwrap_or_else(|| cluster.clone());
-                let progress = Progress { namespace, ..failed(&cluster, &problem) };
+                let has_its_settings = status::is_recorded_as_imported(&cluster, "");
+                let progress = Progress { namespace, ..failed(&cluster, &problem, has_its_settings) };
                 self.report_without_settings(&cluster, Standing::Failed(problem.clone()), progress).await
             }
         }
@@ -144,7 +149,9 @@ impl Pass<'_> {
         lifecycle::check_client_id(self.context, &cluster, &mut self.memory)?;
         let mut inputs = Inputs::gather(self.context, &cluster, &mut self.memory).await?;
         let began = Timestamp::now();
-        let look = self.look_if_due(&mut inputs).await.map_err(Failure::Transient)?;
+        let look = self.look_if_due(&mut inputs).await;
+        self.memory.evidence = inputs.evidence.boxed();
+        let look = look.map_err(Failure::Transient)?;
         self.count_edits_without_effect(&inputs, &look.verdict);
 
         self.memory.position = Some((inputs.position(&look, &inputs.holds(&self.memory)), self.epoch));
@@ -156,8 +163,8 @@ impl Pass<'_> {
         let findings = inputs.findings(&look.verdict);
         let failed_move = matches!(findings.standing, Standing::Waiting(Wait::RolledBack | Wait::Stranded));
         let failed_move = failed_move.then(|| Problem { cause: Cause::Rejected, message: findings.standing.message() });
-        let progress = match &findings.standing {
-            Standing::Failed(problem) => Progress { namespace, ..failed(&cluster, problem) },
+        let progress = match &look.verdict.standing {
+            Standing::Failed(problem) => Progress { namespace, ..failed(&cluster, problem, inputs.has_its_settings()) },
             standing => {
                 let is_deployed = *standing == Standing::UpToDate && inputs.settings.is_imported;
                 let deployed = is_deployed.then_some((&inputs.settings, &*inputs.fleet.config));
@@ -173,8 +180,8 @@ impl Pass<'_> {
         self.publish(&cluster, progress, &findings, facts).await.map_err(Failure::Transient)?;
 
         // A time that has passed since the look must still wake us.
-        let times = [inputs.silent_at(), inputs.end_of_work(), inputs.end_of_soak()].into_iter().flatten();
-        let delays = times
+        let times = [inputs.silent_at(), inputs.end_of_work(), inputs.end_of_soak(), inputs.stand_ins.secret_due];
+        let delays = (times.into_iter().flatten())
             .filter(|time| *time > began)
             .map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
         Ok(delays.chain(look.next.map(|next| next.saturating_duration_since(Instant::now()))).min())
@@ -270,9 +277,15 @@ impl Pass<'_> {
         }
         self.publish(cluster, progress, &findings, facts(&findings)).await?;
         // Watches show the end of invalid input, but not of a failed request.
-        let needs_retry =
-            matches!(cause, Some(Cause::ManagementError | Cause::Unreachable | Cause::Unauthorized | Cause::Rejected));
-        Ok(cause.map(|_| if needs_retry { RETRY } else { self.context.options.repair_interval }))
+        Ok(cause.map(|cause| match cause {
+            Cause::ManagementError | Cause::Unreachable | Cause::Unauthorized | Cause::Rejected => RETRY,
+            // Nor do they show Rancher recording a new workspace, which it does about when it makes the Cluster.
+            Cause::SecretNotAllowed => {
+                let age = Timestamp::now().duration_since(cluster.created).try_into().unwrap_or_default();
+                Duration::clamp(age, Duration::from_secs(1), RETRY)
+            }
+            _ => self.context.options.repair_interval,
+        }))
     }
 
     async fn publish(
@@ -300,9 +313,12 @@ impl Pass<'_> {
 }
 
 /// Puts a problem on the condition where Fleet's users look for it.
-fn failed<'a>(cluster: &Cluster, problem: &'a Problem) -> Progress<'a> {
+fn failed<'a>(cluster: &Cluster, problem: &'a Problem, has_its_settings: bool) -> Progress<'a> {
     match cluster.kubeconfig_secret {
-        Some(_) => Progress { imported: Some(problem), ..Progress::default() },
+        Some(_) => Progress {
+            imported: status::fails_the_import(problem, has_its_settings).then_some(problem),
+            ..Progress::default()
+        },
         None => Progress { reconciled: Some(problem), ..Progress::default() },
     }
 }

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use super::{
     apply,
     inputs::{Inputs, Policies},
+    link::Link,
     memory::Memory,
-    survey::{Link, PATIENCE},
 };
 use crate::{
     agent::plan::Plan,
@@ -19,6 +19,7 @@ use crate::{
         context::{Failure, settle},
         members,
     },
+    problem::Cause,
     runtime::{
         error::RequestError,
         queue::{Reconciled, Slot},
@@ -62,17 +63,26 @@ pub async fn finalize(context: &Context, cluster: &Cluster, mut slot: Slot) -> R
             (Ok(()), _) => {
                 context.announce(&cluster.as_owner(), Severity::Normal, "AgentRemoved", "The agent is removed.").await
             }
-            (Err(problem), Some(left)) => {
+            (Err(problem), _) if problem.cause == Cause::Conflict => {
+                let message = format!("The agent is left as it is. {problem}");
+                context.announce(&cluster.as_owner(), Severity::Normal, "AgentLeftBehind", &message).await;
+            }
+            (Err(problem), Some(left)) if is_worth_waiting(problem.cause) => {
                 tracing::warn!(reason = problem.cause.name(), "cannot remove the agent yet: {problem}");
                 return Ok(Some(left.min(RETRY)));
             }
-            (Err(problem), None) => {
-                let message = format!("The agent could not be removed in time, so remove it by hand. {problem}");
+            (Err(problem), _) => {
+                let message = format!("The agent could not be removed, so remove it by hand. {problem}");
                 context.announce(&cluster.as_owner(), Severity::Warning, "AgentLeftBehind", &message).await;
             }
         }
     }
     set_finalizer(context, cluster, false).await.map(|()| None)
+}
+
+/// Rancher deletes a Cluster and its Secret together, and no rule on kubeconfigs lapses with time.
+fn is_worth_waiting(cause: Cause) -> bool {
+    !matches!(cause, Cause::SecretMissing | Cause::SecretNotAllowed | Cause::TargetNotAllowed)
 }
 
 async fn remove(context: &Context, cluster: &Cluster, slot: &mut Slot) -> Result<(), Failure> {
@@ -81,10 +91,7 @@ async fn remove(context: &Context, cluster: &Cluster, slot: &mut Slot) -> Result
     let applied = inputs.report.as_ref().map(|report| &*report.applied_namespace);
     let former = applied.filter(|former| !former.is_empty() && *former != *inputs.settings.namespace);
     for namespace in [inputs.settings.namespace.as_str()].into_iter().chain(former) {
-        let writes = slot
-            .lend(PATIENCE, link.removal(context, cluster, namespace))
-            .await
-            .map_err(|e| link.explainer.explain(&e))?;
+        let writes = link.removal(&inputs, namespace, slot).await?;
         for step in &Plan::to_remove(None, writes).steps {
             apply::send(context, step, Some(&link), slot).await?;
         }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     api::{
-        Key, Kind, Write,
+        Key, Kind, Propagation, Write,
         cluster::Cluster,
         registration::{Registration, SEQUENCE_ANNOTATION},
         secret::LAST_USED_LABEL,
@@ -126,9 +126,8 @@ impl Grant<'_> {
                 return Ok(());
             }
             let resource_version = Some(secret.text("/metadata/resourceVersion").to_owned());
-            context
-                .send(&Write::Delete { id: Kind::Secret.id(&key), uid: secret.uid().to_owned(), resource_version })
-                .await?;
+            let (id, uid) = (Kind::Secret.id(&key), secret.uid().to_owned());
+            context.send(&Write::Delete { id, uid, resource_version, propagation: Propagation::Background }).await?;
         }
         super::delete(context, request).await?;
         context.telemetry.metrics.count_registration("retired");

@@ -46,11 +46,19 @@ pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
         return Ok(None);
     }
     let namespace = cluster.as_ref().map(|cluster| context.caches.namespace_of(cluster)).unwrap_or_default();
+    // Where the API server marks no token as used, a check-in is the only sign.
+    let last_seen = cluster.as_ref().and_then(|cluster| cluster.check_in).map(|check_in| check_in.last_seen);
+    let is_in_use = |request: &Arc<Registration>| {
+        context.caches.used_since(request, &namespace).is_some()
+            || (request.is_granted
+                && last_seen >= Some(request.created)
+                && context.caches.has_account(request, &namespace))
+    };
     let requests = Requests {
         context: &context,
         cluster: cluster.as_deref(),
         granted: requests.iter().filter(|request| request.is_granted).cloned().collect(),
-        has_credential_in_use: requests.iter().any(|request| context.caches.used_since(request, &namespace).is_some()),
+        has_credential_in_use: requests.iter().any(is_in_use),
         namespace,
         all: &requests,
     };
@@ -80,7 +88,12 @@ pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
             used: context.caches.used_since(request, &requests.namespace),
         };
         let attempts: Vec<Attempt> = admitted.iter().map(attempt).collect();
-        let fates = retirement::fates(&attempts, cluster.check_in.and_then(|check_in| check_in.witnessed));
+        let agent = retirement::Agent {
+            has_checked_in: cluster.check_in.is_some(),
+            check_in: cluster.check_in.and_then(|check_in| check_in.witnessed),
+            is_use_marked: admitted.iter().flat_map(|(_, readers)| readers).any(|it| context.caches.is_used(it)),
+        };
+        let fates = retirement::fates(&attempts, agent);
         // Newest first: a waiting agent is served before the old are retired.
         for ((request, readers), fate) in admitted.iter().zip(fates).rev() {
             let grant = Grant { context: &context, request, cluster, namespace: &requests.namespace, readers };
@@ -107,7 +120,7 @@ struct Requests<'a> {
 
 impl Requests<'_> {
     fn has_account(&self, request: &Registration) -> bool {
-        self.context.caches.member(&Kind::ServiceAccount.id(&request.account(&self.namespace))).is_some()
+        self.context.caches.has_account(request, &self.namespace)
     }
 
     fn serves_another_cluster(&self, request: &Registration) -> bool {

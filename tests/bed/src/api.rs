@@ -1,10 +1,12 @@
 //! A small blocking Kubernetes client that shares no code with the operator's.
 
 use std::{
+    collections::BTreeMap,
     io::{BufRead as _, BufReader},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
@@ -27,6 +29,9 @@ const GROUPS: [(&str, &[&str]); 14] = [
     ("fleet.cattle.io/v1alpha1", &["bundles", "bundledeployments", "gitrepos", "contents"]),
 ];
 
+/// The real URL and CA behind each alias.
+static ALIASES: Mutex<BTreeMap<String, (String, String)>> = Mutex::new(BTreeMap::new());
+
 /// A status of zero means that there was no reply.
 #[derive(Debug)]
 pub struct Refusal {
@@ -38,12 +43,14 @@ pub struct Refusal {
 #[derive(Clone)]
 pub struct Api {
     pub(crate) agent: ureq::Agent,
+    /// Where requests go, which is `server` unless that is an alias.
+    address: String,
     pub server: String,
     pub ca: String,
     pub token: String,
 }
 
-fn api_version(resource: &str) -> &'static str {
+pub(crate) fn api_version(resource: &str) -> &'static str {
     GROUPS.iter().find(|(_, resources)| resources.contains(&resource)).map_or("v1", |(version, _)| version)
 }
 
@@ -67,7 +74,9 @@ pub fn resource_of(kind: &str) -> String {
 
 impl Api {
     pub fn new(server: &str, ca: &str, token: &str) -> Self {
-        let roots = parse_pem(ca.as_bytes()).filter_map(|item| match item {
+        let real = ALIASES.lock().get(server).cloned();
+        let (address, trusted) = real.unwrap_or((server.to_owned(), ca.to_owned()));
+        let roots = parse_pem(trusted.as_bytes()).filter_map(|item| match item {
             Ok(PemItem::Certificate(certificate)) => Some(certificate),
             _ => None,
         });
@@ -77,7 +86,13 @@ impl Api {
             .http_status_as_error(false)
             .max_idle_connections_per_host(8)
             .timeout_global(Some(Duration::from_secs(60)));
-        Self { agent: config.build().into(), server: server.to_owned(), ca: ca.to_owned(), token: token.to_owned() }
+        let [server, ca, token] = [server, ca, token].map(str::to_owned);
+        Self { agent: config.build().into(), address, server, ca, token }
+    }
+
+    /// From now on, this process's clients for that URL come here, whatever CA they are given.
+    pub fn answer_to(&self, url: &str) {
+        ALIASES.lock().insert(url.to_owned(), (self.server.clone(), self.ca.clone()));
     }
 
     pub fn plain(server: &str) -> Self {
@@ -101,7 +116,7 @@ impl Api {
 
     fn exchange(&self, method: &str, path: &str, body: Option<&Value>) -> Result<String, Refusal> {
         let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let mut request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.server));
+        let mut request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.address));
         if !self.token.is_empty() {
             request = request.header("Authorization", format!("Bearer {}", self.token));
         }
@@ -156,7 +171,7 @@ impl Api {
 
     /// The events of all namespaces, starting with what exists, until the connection ends.
     pub fn watch(&self, resource: &str) -> impl Iterator<Item = Value> + use<> {
-        let url = format!("{}{}?watch=true&resourceVersion=0", self.server, collection(resource, ""));
+        let url = format!("{}{}?watch=true&resourceVersion=0", self.address, collection(resource, ""));
         let request = self.agent.get(url).header("Authorization", format!("Bearer {}", self.token));
         let reply = request.config().timeout_global(None).build().call();
         let lines = reply.into_iter().flat_map(|reply| BufReader::new(reply.into_body().into_reader()).lines());
@@ -164,10 +179,18 @@ impl Api {
     }
 
     /// The `apiVersion` may be left out.
-    pub fn try_create(&self, mut object: Value) -> Result<Value, Refusal> {
+    pub fn try_create(&self, object: Value) -> Result<Value, Refusal> {
+        self.post(object, "")
+    }
+
+    pub fn dry_run(&self, object: Value) -> Result<Value, Refusal> {
+        self.post(object, "?dryRun=All")
+    }
+
+    fn post(&self, mut object: Value, query: &str) -> Result<Value, Refusal> {
         let resource = resource_of(object.text("/kind"));
         object["apiVersion"] = api_version(&resource).into();
-        self.request("POST", &collection(&resource, object.namespace()), Some(&object))
+        self.request("POST", &(collection(&resource, object.namespace()) + query), Some(&object))
     }
 
     #[track_caller]

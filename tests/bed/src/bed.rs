@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::{
     Json, Kubelet, Operator, Plane, base64, documents,
     etcd::{self, Etcd},
-    merge, project_file, tool, until, until_equal, yaml,
+    merge, project_file, rancher, tool, until, until_equal, yaml,
 };
 
 pub const SYSTEM: &str = "cattle-fleet-system";
@@ -58,11 +58,14 @@ pub fn chart_rights() -> Vec<Value> {
     vec![json!({"kind": "ClusterRole", "metadata": {"name": "chart"}, "rules": rules}), operators_may("chart")]
 }
 
+fn start_management(etcd: &Arc<Etcd>, fleet_crds: Vec<Value>, rights: Vec<Value>) -> Plane {
+    Plane::start(etcd.clone(), &[fleet_crds, vec![rancher::provisioning_crd()], OUR_OBJECTS.clone(), rights].concat())
+}
+
 fn start_planes(etcd: &Arc<Etcd>, fleet_crds: Vec<Value>, rights: Vec<Value>) -> Planes {
-    let objects = [fleet_crds, OUR_OBJECTS.clone(), rights].concat();
     std::thread::scope(|scope| {
         let downstream = scope.spawn(|| Plane::start(etcd.clone(), &[operators_may("cluster-admin")]));
-        [Plane::start(etcd.clone(), &objects), downstream.join().unwrap()].map(Arc::new)
+        [start_management(etcd, fleet_crds, rights), downstream.join().unwrap()].map(Arc::new)
     })
 }
 
@@ -107,6 +110,13 @@ impl Bed {
     pub fn dedicated(binary: impl Into<PathBuf>, fleet_crds: Option<Vec<Value>>) -> Self {
         let crds = fleet_crds.unwrap_or_else(|| read_all("crds/stand-ins"));
         Self::on(binary.into(), start_planes(&etcd::start(), crds, vec![operators_may("cluster-admin")]), false)
+    }
+
+    /// A second management cluster, for the same downstream one.
+    pub fn with_other_management(&self, fleet_crds: Option<Vec<Value>>) -> Self {
+        let crds = fleet_crds.unwrap_or_else(|| read_all("crds/stand-ins"));
+        let management = start_management(&etcd::start(), crds, vec![operators_may("cluster-admin")]);
+        Self::on(self.binary.clone(), [Arc::new(management), self.downstream.clone()], false)
     }
 
     fn on(binary: PathBuf, [management, downstream]: Planes, is_pooled: bool) -> Self {

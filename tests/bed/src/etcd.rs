@@ -51,6 +51,19 @@ impl Etcd {
         self.call("range", range).items("/kvs").iter().map(|entry| entry.decoded("/key")).collect()
     }
 
+    /// The keys under a prefix, without it, and their values in base64.
+    pub fn entries(&self, prefix: &str) -> Vec<(String, String)> {
+        let entry = |entry: &Value| (entry.decoded("/key")[prefix.len()..].to_owned(), entry.text("/value").to_owned());
+        self.call("range", under(prefix)).items("/kvs").iter().map(entry).collect()
+    }
+
+    /// Takes what [`Etcd::entries`] gives.
+    pub fn put(&self, prefix: &str, entries: &[(String, String)]) {
+        for (key, value) in entries {
+            self.call("put", json!({"key": base64(format!("{prefix}{key}")), "value": value}));
+        }
+    }
+
     pub fn delete(&self, keys: &[&String]) {
         for batch in keys.chunks(100) {
             let deletes: Value = batch.iter().map(|key| json!({"requestDeleteRange": {"key": base64(key)}})).collect();

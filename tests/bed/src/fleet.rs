@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 
-use crate::{Api, Bed, Json, Kubelet, Plane, Process, SYSTEM, documents, scratch_dir, until};
+use crate::{Api, Bed, Json, Kubelet, LOCAL_AGENT, Plane, Process, SYSTEM, documents, scratch_dir, until};
 
 /// The defaults of Fleet's chart, which its binary does not have built in.
 const CHART_ENVIRONMENT: [(&str, &str); 7] = [
@@ -105,13 +105,13 @@ impl Fleet {
         Process::start("fleet-agentmanagement", &mut self.agent_management_command(bed))
     }
 
-    /// Runs the real agent in the default namespace and those that start with `real`, and simulates the others.
+    /// Runs the real agent in the default and the local namespace and in those that start with `real`, and simulates the others.
     pub fn agents(&self, bed: &Bed) -> Kubelet {
         let (fleet, plane) = (self.clone(), bed.downstream.clone());
         Kubelet::running(
             &bed.downstream,
             Box::new(move |pod| {
-                if !pod.namespace().starts_with("real") && pod.namespace() != SYSTEM {
+                if !pod.namespace().starts_with("real") && ![SYSTEM, LOCAL_AGENT].contains(&pod.namespace()) {
                     return Kubelet::simulate(&plane, pod);
                 }
                 let mut pod = RunningPod::new(&fleet, &plane, pod);

@@ -14,6 +14,8 @@ mod operator;
 mod plane;
 mod process;
 mod proxy;
+mod rancher;
+mod recording;
 mod snapshot;
 mod wait;
 
@@ -29,5 +31,7 @@ pub use operator::Operator;
 pub use plane::Plane;
 pub use process::{Process, free_port, project_file, scratch_dir, tool};
 pub use proxy::{Call, Fault, Proxy};
+pub use rancher::{LOCAL, LOCAL_AGENT, Rancher, schemaless_crd};
+pub use recording::{RECORDED_URLS, record, replay, use_recorded_addresses};
 pub use snapshot::snapshot;
 pub use wait::{until, until_equal, within};

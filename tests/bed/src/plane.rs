@@ -6,17 +6,18 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::{
-    Api, Audit, Json, Process, audit,
+    Api, Audit, Json, Process, audit, base64,
     certificates::{Authority, signing_keys},
     etcd::Etcd,
-    free_port, scratch_dir, tool, until,
+    free_port, resource_of, scratch_dir, tool, until,
 };
 
 /// Token, user and group. Only the operator's and Fleet's requests are audited.
-const USERS: [(&str, &str, &str); 5] = [
+const USERS: [(&str, &str, &str); 6] = [
     ("admin", "admin", "system:masters"),
     ("operator", "operator", "operators"),
     ("rotated", "operator", "operators"),
+    ("privileged", "operator", "system:masters"),
     ("second-operator", "second-operator", "operators"),
     ("fleet", "fleet", "system:masters"),
 ];
@@ -51,6 +52,13 @@ impl Drop for Plane {
         self.stop_controllers();
         self.stop_server();
     }
+}
+
+/// Where etcd has an object, below a plane's prefix.
+fn storage_key(object: &Value) -> String {
+    let group = object.text("/apiVersion").split('/').next().filter(|group| group.starts_with("fleet"));
+    let folder = group.map(|group| format!("/{group}")).unwrap_or_default();
+    format!("{folder}/{}/{}", resource_of(object.text("/kind")), object.key())
 }
 
 impl Plane {
@@ -128,7 +136,8 @@ impl Plane {
         }
     }
 
-    /// A client for `operator`, `second-operator` or `fleet`. `rotated` is the operator with another token.
+    /// A client for `operator`, `second-operator` or `fleet`. `rotated` is the operator with another token,
+    /// and `privileged` with every right.
     pub fn user(&self, name: &str) -> Api {
         self.with_token(&format!("{name}-{}", self.salt))
     }
@@ -175,6 +184,11 @@ impl Plane {
         self.component("kube-scheduler", &[])
     }
 
+    /// Apart from the others, because it watches every kind.
+    pub fn start_quota_controller(&self) -> Process {
+        self.component("kube-controller-manager", &["--controllers=resourcequota"])
+    }
+
     pub fn start_server(&self) {
         let mut server = self.server.lock();
         let server = server.get_or_insert_with(|| Process::start("kube-apiserver", &mut self.server_command.lock()));
@@ -188,26 +202,65 @@ impl Plane {
         self.server.lock().take();
     }
 
-    /// Restarts with a key that none of the tokens issued so far was signed with.
-    pub fn replace_signing_key(&self) {
+    /// Restarts the API server and the controller manager, with a change in between.
+    fn restart(&self, change: impl FnOnce()) {
         self.stop_controllers();
         self.stop_server();
-        let (signing_key, verifying_key) = signing_keys();
-        fs::write(self.dir.join("service-account-signing-key-file"), signing_key).unwrap();
-        fs::write(self.dir.join("service-account-key-file"), verifying_key).unwrap();
+        change();
         self.start_server();
         self.start_controllers();
+    }
+
+    pub fn restart_with(&self, flag: &str) {
+        self.server_command.lock().arg(flag);
+        self.restart(|| ());
+    }
+
+    /// Restarts with a key that none of the tokens issued so far was signed with.
+    pub fn replace_signing_key(&self) {
+        let (signing_key, verifying_key) = signing_keys();
+        self.restart(|| {
+            fs::write(self.dir.join("service-account-signing-key-file"), signing_key).unwrap();
+            fs::write(self.dir.join("service-account-key-file"), verifying_key).unwrap();
+        });
+    }
+
+    pub fn verifying_key(&self) -> String {
+        fs::read_to_string(self.dir.join("service-account-key-file")).unwrap()
+    }
+
+    /// Accepts the tokens of this key too, from the next restart.
+    pub fn also_trust(&self, verifying_key: &str) {
+        fs::write(self.dir.join("service-account-key-file"), self.verifying_key() + verifying_key).unwrap();
+    }
+
+    /// As if it were started from the other's etcd snapshot, under its own address.
+    pub fn become_copy_of(&self, other: &Self) {
+        self.also_trust(&other.verifying_key());
+        self.restart(|| self.etcd.put(&self.prefix, &other.etcd.entries(&other.prefix)));
+    }
+
+    /// Stores objects behind the API server's back, which is the only way to keep their UIDs.
+    pub fn restore(&self, objects: &[Value]) {
+        let entries: Vec<_> = objects.iter().map(|object| (storage_key(object), base64(object.to_string()))).collect();
+        self.restart(|| self.etcd.put(&self.prefix, &entries));
+    }
+
+    /// Whether the object is Kubernetes's own, or the test bed's.
+    pub fn had_from_the_start(&self, object: &Value) -> bool {
+        let key = storage_key(object);
+        self.baseline.lock().contains(&format!("{}{key}", self.prefix))
+            || key.contains("/kube-")
+            || key.contains("/default/")
     }
 
     /// Restarts with a certificate from the CA that [`Plane::next_ca`] gives. The old CA is then dead.
     pub fn switch_ca(&self) {
         let (certificate, key) = self.authorities[1].issue("server");
-        self.stop_controllers();
-        self.stop_server();
-        fs::write(self.dir.join("tls-cert-file"), certificate).unwrap();
-        fs::write(self.dir.join("tls-private-key-file"), key).unwrap();
-        self.start_server();
-        self.start_controllers();
+        self.restart(|| {
+            fs::write(self.dir.join("tls-cert-file"), certificate).unwrap();
+            fs::write(self.dir.join("tls-private-key-file"), key).unwrap();
+        });
     }
 
     pub fn first_ca(&self) -> String {

@@ -42,7 +42,7 @@ fn a_bootstrap_secret_that_a_starting_agent_discards_too_early_is_put_back() {
     bed.wait_for("edge", "Ready");
     let (old, downstream) = (credential(&bed, "edge"), bed.downstream.clone());
     rig.rule(move |_, call| {
-        if call.method == "DELETE" && call.path.contains("/secrets/fleet-agent?") {
+        if call.is_write() && call.method == "DELETE" && call.path.contains("/secrets/fleet-agent?") {
             downstream.delete("secrets", "edge/fleet-agent-bootstrap");
         }
         Fault::None
@@ -74,7 +74,7 @@ fn the_report_waits_for_a_conflict_on_the_clusters_status_but_for_no_other_failu
         refusals
     };
     let conflicts = refuse_status(409);
-    bed.management.patch("clusters", "fleet-default/edge", json!({"spec": {"kubeConfigSecret": "absent"}}));
+    bed.management.patch("clusters", "fleet-default/edge", json!({"spec": {"agentNamespace": "No Place"}}));
     until("it tries again", || conflicts.load(Ordering::Relaxed) >= 2);
     assert_eq!(bed.report("edge").condition("Ready")["status"], "True");
 

@@ -132,7 +132,7 @@ fn every_field_of_a_cluster() {
     rows.extend([
         ("clientID", text("id-a"), text("id-b"), json!(["id"]), invalid),
         ("kubeConfigSecret", silent("copy-kubeconfig"), silent("edge-kubeconfig"), json!("absent"), "SecretMissing"),
-        ("kubeConfigSecretNamespace", silent(SYSTEM), silent(WORKSPACE), json!("absent"), "SecretMissing"),
+        ("kubeConfigSecretNamespace", silent(SYSTEM), silent(WORKSPACE), json!("absent"), "SecretNotAllowed"),
         ("agentNamespace", text("place-a"), text("place-b"), json!("No Place"), invalid),
         ("privateRepoURL", text("a.example"), text("b.example"), json!({}), invalid),
         ("redeployAgentGeneration", (json!(1), REDEPLOYS), (json!(2), REDEPLOYS), json!("three"), invalid),

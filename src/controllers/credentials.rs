@@ -1,0 +1,89 @@
+//! Whether the management cluster still accepts a token, and a new one in place of one that it does not.
+//!
+//! When the service-account signing key is replaced, every token dies and no object changes. Only a
+//! TokenReview shows it.
+
+use std::sync::Once;
+
+use serde_json::Value;
+
+use super::{Context, context::Failure, members};
+use crate::{
+    agent::observed::{Access, Account},
+    api::{Key, Kind, Write, secret::ACCOUNT_ANNOTATION},
+    enrolment::objects,
+    json::JsonExt,
+    problem::{Cause, Problem},
+    runtime::error::RequestError,
+};
+
+/// Never ask this of a credential that its agent has not used yet: a review counts as a use.
+pub async fn is_refused(context: &Context, token: &str) -> Result<bool, RequestError> {
+    static WARNING: Once = Once::new();
+    if context.signing_keys.vouches_for(token) {
+        return Ok(false);
+    }
+    match context.client.accepts_token(token).await {
+        Ok(true) => context.signing_keys.note_accepted(token),
+        // Observers have no such right, and nor has an operator whose RBAC is from an earlier release.
+        Err(error) if error.code() == Some(403) => WARNING.call_once(|| {
+            if !context.options.is_observing {
+                tracing::warn!("{error}. Dead tokens go unnoticed until the operator may create tokenreviews.");
+            }
+        }),
+        reply => return reply.map(|is_accepted| !is_accepted),
+    }
+    Ok(false)
+}
+
+/// The caches may lag, so an account's absence is confirmed first.
+pub async fn account_exists(context: &Context, account: &Account) -> Result<bool, RequestError> {
+    let id = Kind::ServiceAccount.id(&account.secret.sibling(account.secret.name().trim_end_matches("-token")));
+    let secret = context.caches.secrets.get(&account.secret);
+    let is_known = secret.is_some_and(|it| it.account_token.as_ref().is_some_and(|it| *it.account_uid == account.uid));
+    if is_known && context.caches.member(&id).is_some_and(|member| member.uid.to_string() == account.uid) {
+        return Ok(true);
+    }
+    let Some(secret) = context.read(&Kind::Secret.id(&account.secret)).await? else { return Ok(false) };
+    let owner = account.secret.sibling(secret.annotation(ACCOUNT_ANNOTATION));
+    Ok(context.read(&Kind::ServiceAccount.id(&owner)).await?.is_some_and(|live| live.uid() == account.uid))
+}
+
+/// For a credential that an agent has stored. One that names no account is not ours to judge.
+pub async fn is_revoked(context: &Context, credential: &Access<'_>) -> Result<bool, RequestError> {
+    let Some(account) = credential.account() else { return Ok(false) };
+    Ok(!account_exists(context, &account).await? || is_refused(context, &credential.token).await?)
+}
+
+/// The account's token, if the management cluster accepts it. `None` while Kubernetes makes one.
+pub async fn live_token(context: &Context, account: &Key) -> Result<Option<String>, Failure> {
+    let Some(secret) = members::read_token(context, account).await? else { return Ok(None) };
+    let token = secret.secret_text("token");
+    if !is_refused(context, &token).await? {
+        return Ok(Some(token));
+    }
+    // The API server refuses a new token until its own cache has the Secret.
+    let created = secret.time("/metadata/creationTimestamp").unwrap_or_default();
+    if members::remaining(created, members::PATIENCE).is_none() {
+        replace(context, account, &secret).await?;
+    }
+    Ok(None)
+}
+
+async fn replace(context: &Context, account: &Key, secret: &Value) -> Result<(), Failure> {
+    if context.signing_keys.note_refused(&secret.secret_text("token")) {
+        tracing::warn!("the management cluster refuses a token that it issued, so all are checked again");
+        context.queues.wake_bootstrap();
+        context.caches.tokens.keys().iter().for_each(|key| context.queues.tokens.add(key));
+        context.caches.clusters.keys().iter().for_each(|key| context.queues.agents.add(key));
+    }
+    if !context.signing_keys.book_replacement(account) {
+        let (id, fault) = (Kind::Secret.id(&Key::of(secret)), "the API server refuses the token, though it is new");
+        let remedy = "Check that kube-controller-manager signs with a key that the API server knows.";
+        return Err(Problem::new(Cause::WaitingForToken, id, fault, remedy).into());
+    }
+    context.send(&Write::delete(secret)).await?;
+    let account_uid = secret.annotation(crate::api::secret::ACCOUNT_UID_ANNOTATION);
+    context.send(&Write::Create(objects::account_secret(account, account_uid))).await?;
+    Ok(())
+}

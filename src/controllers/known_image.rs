@@ -1,0 +1,54 @@
+//! The last agent image whose manifest we knew, kept on Fleet's Lease so that it outlives a restart.
+
+use serde_json::{Value, json};
+
+use super::{Context, context::Fleet};
+use crate::{
+    agent::unknown_version::{known_version, newest_known_image},
+    api::{Kind, ObjectId, Write, fleet_agent::Applied},
+    json::JsonExt,
+    runtime::{client::Selector, error::RequestError, leadership::FENCE},
+};
+
+const ANNOTATION: &str = "fleet-agent-operator.io/last-known-image";
+
+fn lease(context: &Context) -> ObjectId {
+    Kind::Lease.named(&context.options.system_namespace, FENCE)
+}
+
+/// Records the ConfigMap's image, if we know its version.
+pub async fn record(context: &Context, fleet: &Fleet<'_>) -> Result<(), RequestError> {
+    let Some(image) = fleet.installation().image().ok().filter(|image| known_version(image).is_some()) else {
+        return Ok(());
+    };
+    let mut known = context.known_image.lock().await;
+    if known.as_ref().and_then(Option::as_ref) != Some(&*image) {
+        let patch = json!({"metadata": {"annotations": {ANNOTATION: *image}}});
+        context.client.send(&Write::Patch(lease(context), patch)).await?;
+        *known = Some(Some(image.value));
+    }
+    Ok(())
+}
+
+/// Where nothing is recorded, as after a restore or an upgrade of the operator, the FleetAgents stand in.
+pub async fn recall(context: &Context, fleet: &Fleet<'_>) -> Result<Option<String>, RequestError> {
+    let mut known = context.known_image.lock().await;
+    if let Some(known) = &*known {
+        return Ok(known.clone());
+    }
+    let recorded = context.client.get(&lease(context)).await?.unwrap_or_default().annotation(ANNOTATION).to_owned();
+    if known_version(&recorded).is_some() {
+        return Ok(known.insert(Some(recorded)).clone());
+    }
+    let applied = |report: Value| {
+        let Applied { image, mut sources, .. } = serde_json::from_value(report.at("/status/applied").clone()).ok()?;
+        sources.retain(|setting, _| setting == "image");
+        Some(Applied { image, sources, ..Applied::default() })
+    };
+    let agents = match context.client.list_all(Kind::FleetAgent, Selector::default(), applied).await {
+        Err(error) if error.code() == Some(404) => Vec::new(),
+        agents => agents?,
+    };
+    let current = fleet.installation().image().map(|image| image.value).unwrap_or_default();
+    Ok(known.insert(newest_known_image(&agents, &current)).clone())
+}
