@@ -120,7 +120,7 @@ fn a_rejected_deployment_leaves_the_agent_and_its_bundle_as_they_were() {
     let mut sample = bed.deployment("guarded");
     sample["metadata"] = json!({"namespace": "guarded", "name": "sample"});
     sample["spec"]["template"]["spec"]["hostNetwork"] = true.into();
-    deny(&bed.downstream, "has(object.spec.template.spec.hostNetwork)", sample);
+    let _denial = deny(&bed.downstream, "has(object.spec.template.spec.hostNetwork)", sample);
     let (downstream, management) = (bed.downstream.audit(), bed.management.audit());
     bed.edit("guarded", json!({"hostNetwork": true, "redeployAgentGeneration": 1}));
     assert_contains(&bed.wait_for("guarded", "Rejected"), &["Deployment guarded/fleet-agent", "not on this cluster"]);

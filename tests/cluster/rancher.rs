@@ -47,7 +47,7 @@ fn a_forced_redeploy_makes_the_local_workload_anew_with_what_others_added_even_a
     let bed = bed();
     let (_rancher, operator, agents) = with_local(&bed, "v0.16.1");
     let helm = json!({"labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": {"meta.helm.sh/release-name": "fleet-agent-local"}});
-    let added = json!({"metadata": helm, "spec": {"minReadySeconds": 1, "template": {"metadata": {"annotations": {"mesh": "on"}}}}});
+    let added = json!({"metadata": helm, "spec": {"revisionHistoryLimit": 3, "template": {"metadata": {"annotations": {"mesh": "on"}}}}});
     let before = bed.management.patch("deployments", LOCAL_WORKLOAD, added);
     until_equal((2, 1), || (agents.starts(LOCAL_AGENT), bed.management.list("pods", LOCAL_AGENT).len()));
 
@@ -89,7 +89,7 @@ fn a_local_workload_that_could_not_be_created_again_is_not_deleted() {
     let (rancher, _operator, agents) = with_local(&bed, "v0.16.1");
     let mut sample = bed.management.get("deployments", LOCAL_WORKLOAD);
     sample["metadata"] = json!({"namespace": LOCAL_AGENT, "name": "sample"});
-    deny(&bed.management, "request.operation == 'CREATE'", sample);
+    let _denial = deny(&bed.management, "request.operation == 'CREATE'", sample);
     let management = bed.management.audit();
     rancher.force_update("local");
     assert_contains(&bed.wait_for(LOCAL, "Rejected"), &[DENIAL]);

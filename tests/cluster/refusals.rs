@@ -77,19 +77,20 @@ fn a_change_does_not_begin_if_any_later_write_downstream_would_be_refused() {
         fields
     };
     let pod = sample("Pod", "pod", json!({"spec": {"containers": [{"name": "a", "image": "a"}]}}));
-    deny(&bed.downstream, "request.namespace == 'pod' && request.operation == 'CREATE'", pod);
+    let _denial = deny(&bed.downstream, "request.namespace == 'pod' && request.operation == 'CREATE'", pod);
     assert_refused(&bed, "pod", "Rejected", DENIAL, || force(&bed, "pod"));
 
     let rule = "request.namespace == 'secret' && request.name in ['sample', 'fleet-agent-previous']";
-    deny(&bed.downstream, rule, sample("Secret", "secret", json!({})));
+    let _denial = deny(&bed.downstream, rule, sample("Secret", "secret", json!({})));
     assert_refused(&bed, "secret", "Rejected", DENIAL, || force(&bed, "secret"));
 
-    deny(&bed.downstream, "request.operation == 'CREATE'", sample("PriorityClass", "", json!({"value": 1})));
+    let _denial =
+        deny(&bed.downstream, "request.operation == 'CREATE'", sample("PriorityClass", "", json!({"value": 1})));
     assert_refused(&bed, "class", "Rejected", DENIAL, || bed.edit("class", class(2)));
     assert_eq!(bed.downstream.get("priorityclasses", "fleet-agent-priority-class")["value"], 1);
 }
 
-fn deny_bundles(bed: &Bed) -> String {
+fn deny_bundles(bed: &Bed) -> Denial {
     deny(&bed.management, "true", json!({"kind": "Bundle", "metadata": {"namespace": WORKSPACE, "name": "sample"}}))
 }
 
@@ -97,19 +98,19 @@ fn deny_bundles(bed: &Bed) -> String {
 fn an_agent_runs_throughout_while_the_management_cluster_refuses_its_bundle_or_its_next_credential() {
     let bed = bed();
     let (_operator, agents) = running(&bed, &["moved", "both", "forced"], &[OFTEN]);
-    let policy = deny_bundles(&bed);
+    let denial = deny_bundles(&bed);
     let pods = pod_uids(&bed, "moved");
     bed.edit("moved", json!({"agentNamespace": "elsewhere"}));
     assert_contains(&bed.wait_for("moved", "ManagementError"), &[DENIAL]);
     assert_eq!((pod_uids(&bed, "moved"), bed.deployment("moved")["spec"]["replicas"].clone()), (pods, json!(1)));
     let spec = json!({"hostNetwork": true, "redeployAgentGeneration": 1});
     assert_refused(&bed, "both", "ManagementError", DENIAL, || bed.edit("both", spec));
-    bed.management.delete("validatingadmissionpolicybindings", &policy);
+    drop(denial);
     until_equal([1, 2], || [agents.starts("elsewhere"), agents.starts("both")]);
     ["moved", "both"].iter().for_each(|name| drop(bed.wait_for(name, "Ready")));
 
     let role = json!({"kind": "ClusterRole", "name": "view"});
-    deny(
+    let _denial = deny(
         &bed.management,
         "request.operation == 'CREATE'",
         json!({"kind": "ClusterRoleBinding", "metadata": {"name": "sample"}, "roleRef": role}),
@@ -125,7 +126,7 @@ fn an_agent_that_was_stopped_for_a_move_starts_again_if_the_bundle_is_refused_af
     bed.downstream.add("Namespace", "elsewhere", json!({}));
     bed.edit("edge", json!({"agentNamespace": "elsewhere"}));
     until_equal(0, || bed.deployment("edge")["spec"]["replicas"].clone());
-    deny_bundles(&bed);
+    let _denial = deny_bundles(&bed);
     bed.wait_for("edge", "ManagementError");
     bed.downstream.start_controllers();
     assert_eq!(bed.deployment("edge")["spec"]["replicas"], 1);

@@ -58,9 +58,29 @@ pub fn wait_for_repair_rounds(bed: &Bed, namespace: &str) {
     until("the agent is checked again", || audit.all().iter().filter(is_a_look).count() >= 3);
 }
 
+/// A policy outlives its object for a moment, and must not reach the next test. So dropping this waits for its end.
+#[must_use]
+pub struct Denial {
+    api: Api,
+    sample: Value,
+}
+
+impl Denial {
+    fn is_in_force(&self) -> bool {
+        self.api.dry_run(self.sample.clone()).is_err_and(|no| no.message.contains(DENIAL))
+    }
+}
+
+impl Drop for Denial {
+    fn drop(&mut self) {
+        self.api.delete("validatingadmissionpolicybindings", &resource_of(self.sample.text("/kind")));
+        until("the policy has ended", || !self.is_in_force());
+    }
+}
+
 /// Makes a cluster refuse the writes to the sample's kind for which `condition` holds, as it must for creating
-/// the sample. Returns the name of the policy and its binding.
-pub fn deny(api: &Api, condition: &str, sample: Value) -> String {
+/// the sample.
+pub fn deny(api: &Api, condition: &str, sample: Value) -> Denial {
     let name = resource_of(sample.text("/kind"));
     let rules =
         json!([{"apiGroups": ["*"], "apiVersions": ["*"], "resources": [name], "operations": ["CREATE", "UPDATE"]}]);
@@ -72,8 +92,9 @@ pub fn deny(api: &Api, condition: &str, sample: Value) -> String {
         &name,
         json!({"spec": {"policyName": name, "validationActions": ["Deny"]}}),
     );
-    until("the policy is in force", || api.dry_run(sample.clone()).is_err_and(|no| no.message.contains(DENIAL)));
-    name
+    let denial = Denial { api: api.clone(), sample };
+    until("the policy is in force", || denial.is_in_force());
+    denial
 }
 
 /// Runs a command to its end. Returns its exit status, and its output followed by its errors.
