@@ -7,6 +7,8 @@
 //! The other manager may be plain Fleet, which leaves no mark of its own. So the main witness is the
 //! agent's credential: who issued it, and where it leads.
 
+use jiff::{SignedDuration, Timestamp};
+
 use super::{
     endpoint::{normalised_url, public_url},
     observed::{Access, LiveAgent, Observed},
@@ -19,6 +21,8 @@ use crate::{
 };
 
 const MAX_URL_BYTES: usize = 300;
+/// Far longer than an old pod can go on checking in after a new one has registered elsewhere.
+const OVERLAP: SignedDuration = SignedDuration::from_mins(10);
 
 /// What this management cluster knows of its own dealings with the agent.
 #[derive(Clone, Copy)]
@@ -39,6 +43,8 @@ pub struct Claim<'a> {
     pub is_settled: bool,
     /// A change of ours has begun, and has not been seen to end.
     pub is_changing: bool,
+    /// The agent's last check-in here, by its own cluster's clock.
+    pub last_seen: Option<Timestamp>,
     /// An earlier look found the agent taken.
     pub taken_over: Option<&'a TakenOver>,
 }
@@ -118,7 +124,12 @@ impl Claim<'_> {
             [None, None] => !self.has_granted_credential,
             _ => !known.contains(&Some(self.generation)),
         };
-        if may_take { Ownership::ToTake(url) } else { Ownership::Lost(url) }
+        // It has been ours since it had that credential, so its cluster or ours is back from a backup.
+        let stored =
+            theirs.filter(|it| it.cluster.is_some()).and_then(|it| it.secret.time("/metadata/creationTimestamp"));
+        let is_from_the_past =
+            stored.zip(self.last_seen).is_some_and(|(stored, seen)| seen.duration_since(stored) > OVERLAP);
+        if may_take || is_from_the_past { Ownership::ToTake(url) } else { Ownership::Lost(url) }
     }
 }
 
@@ -177,6 +188,7 @@ mod tests {
             has_granted_credential: true,
             is_settled: true,
             is_changing: false,
+            last_seen: Some(Timestamp::from_second(60).unwrap()),
             taken_over: None,
         }
     }
@@ -201,7 +213,8 @@ mod tests {
             let kubeconfig = json!({"clusters": [{"cluster": {"server": url}}]}).to_string();
             let data =
                 json::secret_data([("kubeconfig", &*kubeconfig), ("clusterNamespace", "ws"), ("clusterName", "edge")]);
-            live.insert(Kind::Secret.object(&key, json!({"data": data})));
+            let metadata = json!({"creationTimestamp": Timestamp::UNIX_EPOCH});
+            live.insert(Kind::Secret.object(&key, json!({"metadata": metadata, "data": data})));
         }
         live
     }
@@ -247,6 +260,13 @@ mod tests {
         let moving = State { ca: Some("none".into()), r#move: Some(record), ..State::default() };
         assert_eq!(owner(THERE, moving.clone(), Claim { is_changing: true, ..veteran() }), Ours);
         assert_eq!(owner(THERE, moving, veteran()), Lost(THERE.into()), "a clone of our etcd has moved it");
+    }
+
+    #[test]
+    fn a_credential_from_long_before_the_last_check_in_is_from_a_backup_and_no_take_over() {
+        let claim = Claim { last_seen: Timestamp::from_second(3600).ok(), ..veteran() };
+        assert_eq!(owner(HERE, marked("before a change of workspace"), claim), ToTake(HERE.into()));
+        assert_eq!(owner(THERE, marked("ours"), claim), ToTake(THERE.into()));
     }
 
     #[test]

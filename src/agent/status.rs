@@ -32,6 +32,8 @@ pub struct Progress<'a> {
     pub reconciled: Option<&'a Problem>,
     /// What an imported agent has, once it has everything.
     pub deployed: Option<(&'a Settings, &'a Config)>,
+    /// The `redeployAgentGeneration` for which it has been redeployed, even if another change waits.
+    pub served_generation: Option<i64>,
     /// The local Cluster is to have no agent.
     pub has_no_agent: bool,
 }
@@ -55,6 +57,10 @@ pub fn patch(cluster: &Cluster, progress: Progress, now: Timestamp) -> Option<Va
             fields.insert("agentConfigChanged".into(), true.into());
         }
         fields.extend(hashes);
+        // Only a whole import writes the first, because Fleet and we take it as the sign of one.
+        if let Some(served) = progress.served_generation.filter(|_| !current["agentDeployedGeneration"].is_null()) {
+            fields.insert("agentDeployedGeneration".into(), served.into());
+        }
         fields
             .extend(progress.deployed.into_iter().flat_map(|(settings, config)| deployed(settings, config, &current)));
     }
@@ -64,7 +70,8 @@ pub fn patch(cluster: &Cluster, progress: Progress, now: Timestamp) -> Option<Va
         [("Processed", progress.processed), ("Imported", progress.imported), ("Reconciled", progress.reconciled)];
     let mut conditions = current.items("/conditions").to_vec();
     // Harvester's upgrade waits for the time on Imported, which Fleet moves with each import.
-    let has_imported = progress.deployed.is_some() && IMPORT_FIELDS.iter().any(|name| fields.contains_key(*name));
+    let import_fields = if progress.deployed.is_some() { &IMPORT_FIELDS[..] } else { &["agentDeployedGeneration"] };
+    let has_imported = import_fields.iter().any(|name| fields.contains_key(*name));
     for (name, problem) in steps {
         set_condition(&mut conditions, name, problem, has_imported && name == "Imported", now);
     }

@@ -3,7 +3,7 @@
 //! When the service-account signing key is replaced, every token dies and no object changes. Only a
 //! TokenReview shows it.
 
-use std::sync::Once;
+use std::{sync::Once, time::Duration};
 
 use serde_json::Value;
 
@@ -17,13 +17,21 @@ use crate::{
     runtime::error::RequestError,
 };
 
+const SECOND_OPINION: Duration = Duration::from_secs(1);
+
 /// Never ask this of a credential that its agent has not used yet: a review counts as a use.
 pub async fn is_refused(context: &Context, token: &str) -> Result<bool, RequestError> {
     static WARNING: Once = Once::new();
     if context.signing_keys.vouches_for(token) {
         return Ok(false);
     }
-    match context.client.accepts_token(token).await {
+    let mut reply = context.client.accepts_token(token).await;
+    // An API server that fails to look the account up also says no, and a refusal costs the token.
+    if matches!(reply, Ok(false)) && !context.signing_keys.is_known_dead(token) {
+        tokio::time::sleep(SECOND_OPINION).await;
+        reply = context.client.accepts_token(token).await;
+    }
+    match reply {
         Ok(true) => context.signing_keys.note_accepted(token),
         // Observers have no such right, and nor has an operator whose RBAC is from an earlier release.
         Err(error) if error.code() == Some(403) => WARNING.call_once(|| {

@@ -15,12 +15,16 @@ use crate::{
 };
 
 const SUPERVISION_PERIOD: Duration = Duration::from_secs(1);
+/// Besides listing. They stand for the chart's rules without which no agent can be imported.
+const ESSENTIAL_RIGHTS: [(&str, Kind); 4] =
+    [("watch", Kind::Cluster), ("patch", Kind::Cluster), ("create", Kind::Secret), ("create", Kind::RoleBinding)];
+const RESTORE_RBAC: &str = "Restore the operator's RBAC, as its chart has it with mode: takeover.";
 
 /// Answers for controllers that have not started. Each check gets an empty context of its own.
 pub struct Candidate<F>(pub F);
 
 impl<F: Fn() -> Arc<Context>> Service for Candidate<F> {
-    async fn check(&self, is_fleet_managing: bool) -> Result<Option<Unfit>, RequestError> {
+    async fn check(&self, client: &Client, is_fleet_managing: bool) -> Result<Option<Unfit>, RequestError> {
         let context = self.0();
         // These two tell Fleet's version.
         for cache in [&context.caches.config as &dyn AnyCache, &context.caches.controller] {
@@ -32,6 +36,7 @@ impl<F: Fn() -> Arc<Context>> Service for Candidate<F> {
         match check_version(&context, is_fleet_managing).await {
             Ok(None) => check_access(&context).await,
             Err(error) => lacking(Kind::FleetAgent, error),
+            unfit if is_fleet_managing => known_image::supersede(&context, client).await.and(unfit),
             unfit => unfit,
         }
     }
@@ -57,7 +62,15 @@ pub async fn supervise(context: &Context) {
 }
 
 async fn check_version(context: &Context, is_fleet_managing: bool) -> Result<Option<Unfit>, RequestError> {
-    let Ok(fleet) = context.fleet() else { return Ok(None) };
+    let fleet = match context.fleet() {
+        Ok(fleet) => fleet,
+        // The next Fleet may have changed the format.
+        Err(problem) => {
+            let version = context.caches.controller.get(&context.fleet_key()).and_then(|it| it.version());
+            let unknown = version.filter(|version| !version.is_supported());
+            return Ok(unknown.map(|it| Unfit::UnknownFleet(format!("Fleet {it} is not known. {problem}"))));
+        }
+    };
     let Some(unknown) = fleet.installation().unknown_version() else { return Ok(None) };
     let mode = context.options.on_unknown_version;
     let may_hold = mode == Mode::Hold && !is_fleet_managing;
@@ -72,6 +85,11 @@ async fn check_access(context: &Context) -> Result<Option<Unfit>, RequestError> 
             return lacking(cache.kind(), error);
         }
     }
+    for (verb, kind) in ESSENTIAL_RIGHTS {
+        if !context.client.may(verb, kind).await? {
+            return Ok(Some(Unfit::Lacking(format!("the operator may not {verb} {}. {RESTORE_RBAC}", kind.plural()))));
+        }
+    }
     Ok(None)
 }
 
@@ -81,7 +99,7 @@ fn lacking(kind: Kind, error: RequestError) -> Result<Option<Unfit>, RequestErro
     let what = match error.code() {
         Some(404) if kind.is_ours() => format!("{crd}. Install the operator's chart again, or apply its crds folder."),
         Some(404) => format!("{crd}. Install Fleet."),
-        Some(403) => format!("{error}. Restore the operator's RBAC, as its chart does."),
+        Some(403) => format!("{error}. {RESTORE_RBAC}"),
         _ => return Err(error),
     };
     Ok(Some(Unfit::Lacking(what)))

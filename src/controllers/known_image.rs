@@ -7,13 +7,35 @@ use crate::{
     agent::unknown_version::{known_version, newest_known_image},
     api::{Kind, ObjectId, Write, fleet_agent::Applied},
     json::JsonExt,
-    runtime::{client::Selector, error::RequestError, leadership::FENCE},
+    runtime::{
+        client::{Client, Selector},
+        error::RequestError,
+        leadership::FENCE,
+    },
 };
 
 const ANNOTATION: &str = "fleet-agent-operator.io/last-known-image";
+/// In place of an image, once an unknown Fleet has managed the agents. What they had before would be a downgrade.
+const SUPERSEDED: &str = "superseded by Fleet";
 
 fn lease(context: &Context) -> ObjectId {
     Kind::Lease.named(&context.options.system_namespace, FENCE)
+}
+
+fn annotate(context: &Context, text: &str) -> Write {
+    Write::Patch(lease(context), json!({"metadata": {"annotations": {ANNOTATION: text}}}))
+}
+
+async fn recorded(context: &Context) -> Result<String, RequestError> {
+    Ok(context.client.get(&lease(context)).await?.unwrap_or_default().annotation(ANNOTATION).to_owned())
+}
+
+/// Keeps us from resuming with the old image whenever that Fleet restarts, and its Lease is free for a moment.
+pub async fn supersede(context: &Context, client: &Client) -> Result<(), RequestError> {
+    if recorded(context).await? != SUPERSEDED {
+        client.send(&annotate(context, SUPERSEDED)).await?;
+    }
+    Ok(())
 }
 
 /// Records the ConfigMap's image, if we know its version.
@@ -23,8 +45,7 @@ pub async fn record(context: &Context, fleet: &Fleet<'_>) -> Result<(), RequestE
     };
     let mut known = context.known_image.lock().await;
     if known.as_ref().and_then(Option::as_ref) != Some(&*image) {
-        let patch = json!({"metadata": {"annotations": {ANNOTATION: *image}}});
-        context.client.send(&Write::Patch(lease(context), patch)).await?;
+        context.client.send(&annotate(context, &image)).await?;
         *known = Some(Some(image.value));
     }
     Ok(())
@@ -36,9 +57,10 @@ pub async fn recall(context: &Context, fleet: &Fleet<'_>) -> Result<Option<Strin
     if let Some(known) = &*known {
         return Ok(known.clone());
     }
-    let recorded = context.client.get(&lease(context)).await?.unwrap_or_default().annotation(ANNOTATION).to_owned();
-    if known_version(&recorded).is_some() {
-        return Ok(known.insert(Some(recorded)).clone());
+    match recorded(context).await? {
+        image if image == SUPERSEDED => return Ok(known.insert(None).clone()),
+        image if known_version(&image).is_some() => return Ok(known.insert(Some(image)).clone()),
+        _ => {}
     }
     let applied = |report: Value| {
         let Applied { image, mut sources, .. } = serde_json::from_value(report.at("/status/applied").clone()).ok()?;

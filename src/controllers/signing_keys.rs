@@ -42,6 +42,10 @@ impl SigningKeys {
         self.refused.lock().replace(key_of(token)) != Some(key_of(token))
     }
 
+    pub fn is_known_dead(&self, token: &str) -> bool {
+        self.last_refused() == Some(key_of(token))
+    }
+
     /// The key that was last found dead. Whatever was checked before it changed must be checked again.
     pub fn last_refused(&self) -> Option<Digest> {
         *self.refused.lock()

@@ -170,13 +170,24 @@ impl Client {
     /// Whether the API server would let the holder of a token in. Nothing is stored, but a token that
     /// is accepted counts as used from then on.
     pub async fn accepts_token(&self, token: &str) -> Result<bool, RequestError> {
-        let path = "/apis/authentication.k8s.io/v1/tokenreviews?dryRun=All".to_owned();
-        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": token}});
-        let reply = self.request(Method::POST, path, Some(&review)).await.and_then(|reply| {
-            let is_a_review = reply["kind"] == review["kind"];
-            is_a_review.then(|| reply.at("/status/authenticated") == true).ok_or(Fault::Foreign(200))
-        });
-        reply.map_err(|fault| RequestError { request: "review a token".to_owned(), fault })
+        let status = self.review("authentication.k8s.io/v1", "TokenReview", json!({"token": token})).await?;
+        Ok(status["authenticated"] == true)
+    }
+
+    /// Whether we may do this to the kind, in all namespaces.
+    pub async fn may(&self, verb: &str, kind: Kind) -> Result<bool, RequestError> {
+        let spec = json!({"resourceAttributes": {"verb": verb, "group": kind.group(), "resource": kind.plural()}});
+        Ok(self.review("authorization.k8s.io/v1", "SelfSubjectAccessReview", spec).await?["allowed"] == true)
+    }
+
+    /// Returns the review's status. As a dry run, it is no write in an audit log.
+    async fn review(&self, api_version: &str, kind: &str, spec: Value) -> Result<Value, RequestError> {
+        let path = format!("/apis/{api_version}/{}s?dryRun=All", kind.to_ascii_lowercase());
+        let review = json!({"apiVersion": api_version, "kind": kind, "spec": spec});
+        let reply = self.request(Method::POST, path, Some(&review)).await;
+        let status =
+            reply.and_then(|reply| (reply["kind"] == kind).then(|| reply["status"].clone()).ok_or(Fault::Foreign(200)));
+        status.map_err(|fault| RequestError { request: format!("create {kind}"), fault })
     }
 
     async fn write(&self, write: &Write, dry_run: &str) -> Result<Value, RequestError> {

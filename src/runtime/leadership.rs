@@ -42,7 +42,7 @@ pub enum Unfit {
 /// The work for which the Leases are held.
 pub trait Service {
     /// `None` if the work can be done.
-    async fn check(&self, is_fleet_managing: bool) -> Result<Option<Unfit>, RequestError>;
+    async fn check(&self, client: &Client, is_fleet_managing: bool) -> Result<Option<Unfit>, RequestError>;
 
     /// Called before an unknown Fleet gets its Lease back.
     async fn retire(&self, client: &Client) -> Result<(), RequestError>;
@@ -185,7 +185,7 @@ impl Leadership {
         if matches!(self.standing, Some(Standing::Fenced(_))) && !self.may_seize && self.fence.rival().is_some() {
             return Ok(None);
         }
-        let unfit = service.check(self.fence.is_anothers()).await?;
+        let unfit = service.check(&self.client, self.fence.is_anothers()).await?;
         self.unfit_since = unfit.as_ref().map(|_| self.unfit_since.unwrap_or_else(Instant::now));
         match unfit.as_ref().filter(|_| self.fence.is_ours()) {
             Some(Unfit::UnknownFleet(_)) => service.retire(&self.client).await?,

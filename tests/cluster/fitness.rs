@@ -51,6 +51,15 @@ fn a_right_that_is_missing_is_named_and_the_lease_is_not_taken() {
     command.env("KUBECONFIG", bed.management.kubeconfig_file(&proxy.api()));
     let operator = Operator::start(command);
     until("it is named", || operator.http.text("/readyz").is_err_and(|no| no.message.contains("rolebindings")));
+    let refusal = json!({"kind": "SelfSubjectAccessReview", "status": {"allowed": false}}).to_string();
+    proxy.rule(
+        move |call| {
+            if call.body.contains(r#""verb":"create""#) { Fault::Reply(201, refusal.clone()) } else { Fault::None }
+        },
+    );
+    until("so is a right to write", || {
+        operator.http.text("/readyz").is_err_and(|no| no.message.contains("create secrets"))
+    });
     assert_eq!((fence_holder(&bed).as_str(), operator.metric("leader")), ("", 0.0));
 }
 
@@ -105,6 +114,29 @@ fn with_no_known_image_fleet_gets_its_lease() {
     let operator = Operator::start(bed.run_command(&[TAKEOVER]));
     until_equal((String::new(), 1.0), || (fence_holder(&bed), operator.metric("handed_back")));
     assert_contains(&operator.log(), &["no earlier agent image is known", "v0.17.0"]);
+}
+
+#[test]
+fn an_unknown_fleet_that_has_managed_the_agents_keeps_them_across_its_restart() {
+    let bed = bed();
+    drop(running(&bed, &["edge"], &[]));
+    bed.configure(json!({"agentImage": UNKNOWN_IMAGE}));
+    fleet_takes_the_fence(&bed);
+    bed.management.delete("leases", "cattle-fleet-system/fleet-agent-operator");
+    let operator = Operator::start(bed.run_command(&[TAKEOVER]));
+    operator.wait_for_log("Fleet already manages the agents");
+    bed.management.patch("leases", FENCE, json!({"spec": {"holderIdentity": ""}}));
+    operator.wait_for_log("no earlier agent image is known");
+    assert_eq!(fence_holder(&bed), "");
+}
+
+#[test]
+fn an_unknown_fleet_whose_config_cannot_be_read_gets_its_lease() {
+    let bed = bed();
+    let operator = bed.operator(&[]);
+    bed.fleet_deployment("v0.17.0", json!({}), Value::Null);
+    bed.configure(json!({"agentImage": {"repository": "rancher/fleet-agent", "tag": "v0.17.0"}}));
+    until_equal((String::new(), 1.0), || (fence_holder(&bed), operator.metric("handed_back")));
 }
 
 #[test]

@@ -37,7 +37,6 @@ fn upgrade_harvester<'a>(bed: &'a Bed, resource: &'a str) -> impl FnOnce() + 'a 
             [pod] => time(pod, "/metadata/creationTimestamp").as_second() >= controller_started,
             _ => false,
         });
-        bed.wait_for(LOCAL, "Ready");
         until("only its credential is left", || bed.management.list("secrets", LOCAL_AGENT).len() == 1);
     }
 }
@@ -52,6 +51,7 @@ fn a_forced_redeploy_makes_the_local_workload_anew_with_what_others_added_even_a
     until_equal((2, 1), || (agents.starts(LOCAL_AGENT), bed.management.list("pods", LOCAL_AGENT).len()));
 
     upgrade_harvester(&bed, "deployments")();
+    bed.wait_for(LOCAL, "Ready");
     assert_eq!(agents.starts(LOCAL_AGENT), 3);
 
     // Without the garbage collector the deletion cannot end, so the operator dies halfway.
@@ -80,7 +80,24 @@ fn under_rancher_an_old_agent_is_the_stateful_set_that_the_dashboard_and_harvest
     let (_rancher, _operator, agents) = with_local(&bed, "v0.10.2");
     assert!(bed.management.has("statefulsets", LOCAL_WORKLOAD));
     upgrade_harvester(&bed, "statefulsets")();
+    bed.wait_for(LOCAL, "Ready");
     assert_eq!(agents.starts(LOCAL_AGENT), 2);
+}
+
+#[test]
+fn harvesters_upgrade_gets_on_while_a_pause_holds_the_new_image() {
+    let bed = bed();
+    let (_rancher, _operator, agents) = with_local(&bed, "v0.16.1");
+    bed.edit(LOCAL, json!({"paused": true}));
+    bed.configure(json!({"agentImage": NEXT_IMAGE}));
+    bed.wait_for(LOCAL, "Paused");
+    upgrade_harvester(&bed, "deployments")();
+    bed.wait_for(LOCAL, "Paused");
+    assert_eq!(bed.cluster(LOCAL)["status"]["agentDeployedGeneration"], 1);
+    assert_eq!(
+        (image(&bed.management.get("deployments", LOCAL_WORKLOAD)), agents.starts(LOCAL_AGENT)),
+        (IMAGE.to_owned(), 2)
+    );
 }
 
 #[test]

@@ -115,6 +115,8 @@ pub struct Plan {
     pub rehearsal: Rehearsal,
     /// The steps take a credential that works out of use.
     pub gives_up_credential: bool,
+    /// After the steps the agent has been redeployed for its generation, whatever else still waits.
+    pub serves_generation: bool,
     /// The objects that the steps write, as we want them.
     pub wanted: Vec<Value>,
     /// The workload's [`admitted::digest`], if the dry run shows that only the cluster's admission makes it differ.
@@ -168,7 +170,7 @@ impl Plan {
 
     pub fn hold(&mut self, hold: Hold) {
         self.held_steps = std::mem::take(&mut self.steps);
-        (self.rehearsal, self.gives_up_credential) = Default::default();
+        (self.rehearsal, self.gives_up_credential, self.serves_generation) = Default::default();
         (self.wait, self.needs_token, self.has_leftovers) = (Some(Wait::Held(hold)), false, false);
     }
 
@@ -340,6 +342,7 @@ impl Comparison<'_> {
         }
         let is_recreating = self.begin_recreation(plan);
         let state = self.write_config_map(plan);
+        plan.serves_generation = state.generation == Some(*self.settings().redeploy_generation);
         plan.downstream(support.writes);
         self.reregister(plan);
         self.roll_back(plan);

@@ -57,8 +57,18 @@ impl Visit<'_, '_> {
             None => Standing::UpToDate,
         };
         let pending = if standing == Standing::UpToDate { ChangeKind::None } else { plan.kind() };
-        let Plan { sighting, has_leftovers, is_shared_move, notes, .. } = plan;
-        Verdict { standing, sighting, has_leftovers, is_shared_move, is_underway: false, pending, notes }
+        let Plan { sighting, has_leftovers, is_shared_move, serves_generation: has_served_generation, notes, .. } =
+            plan;
+        Verdict {
+            standing,
+            sighting,
+            has_leftovers,
+            is_shared_move,
+            has_served_generation,
+            is_underway: false,
+            pending,
+            notes,
+        }
     }
 
     async fn converge(&mut self) -> Result<Plan, Failure> {

@@ -205,6 +205,7 @@ pub struct Verdict {
     pub sighting: Sighting,
     pub has_leftovers: bool,
     pub is_shared_move: bool,
+    pub has_served_generation: bool,
     /// A change has been recorded, and is not complete.
     pub is_underway: bool,
     /// The change that has not been made.
@@ -220,6 +221,7 @@ impl From<Standing> for Verdict {
             sighting,
             has_leftovers: false,
             is_shared_move: false,
+            has_served_generation: false,
             is_underway: false,
             pending,
             notes: Vec::new(),

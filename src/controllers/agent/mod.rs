@@ -168,7 +168,15 @@ impl Pass<'_> {
             standing => {
                 let is_deployed = *standing == Standing::UpToDate && inputs.settings.is_imported;
                 let deployed = is_deployed.then_some((&inputs.settings, &*inputs.fleet.config));
-                Progress { namespace, deployed, imported: failed_move.as_ref(), ..Progress::default() }
+                let served_generation =
+                    look.verdict.has_served_generation.then_some(*inputs.settings.redeploy_generation);
+                Progress {
+                    namespace,
+                    deployed,
+                    served_generation,
+                    imported: failed_move.as_ref(),
+                    ..Progress::default()
+                }
             }
         };
         let facts = AgentFacts {

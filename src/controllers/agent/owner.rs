@@ -33,6 +33,7 @@ pub async fn judge(inputs: &Inputs<'_>, live: &Observed, namespace: &str) -> Res
         has_granted_credential,
         is_settled: inputs.is_settled(),
         is_changing: report.as_ref().is_some_and(|report| report.applied_digest.is_none()),
+        last_seen: cluster.check_in.map(|check_in| check_in.last_seen),
         taken_over: inputs.evidence.taken_over.as_ref(),
     };
     for agent in ownership::agents_to_judge(live, namespace) {
