@@ -18,18 +18,27 @@ fn audits(bed: &Bed) -> [Audit; 2] {
 #[test]
 fn an_import_takes_30_management_requests_and_14_downstream() {
     let bed = bed();
-    let (operator, _agents) = running(&bed, &["first"], NO_REPAIRS);
-    let mut names = (0..).map(|number| format!("edge{number}"));
+    let (operator, agents) = running(&bed, &["first"], NO_REPAIRS);
+    drop(agents);
+    let audits = audits(&bed);
 
-    // A lost race costs a retry, so one import within the counts shows what is needed.
-    until_equal(None, || {
-        let (audits, name) = (audits(&bed), names.next().unwrap());
-        bed.import(&name, json!({}));
-        bed.wait_for(&name, "Ready");
-        operator.settle();
-        let [management, downstream] = audits.each_ref().map(requests);
-        (management.len() > 30 || downstream.len() > 14).then_some((management, downstream))
-    });
+    // The test plays the agent one step at a time, so that no step races with the operator's answer to the last.
+    bed.import("edge", json!({}));
+    bed.wait_for("edge", "Registering");
+    operator.settle();
+    let credential = Enrolment::as_agent(&bed.downstream, "edge").unwrap().wait();
+    operator.settle();
+    let reconciles = || operator.metric("reconcile_duration_seconds_count controller=agent");
+    let before = reconciles();
+    until("the operator has heard that the credential is in use", || credential.works() && reconciles() > before);
+    operator.settle();
+    bed.downstream.apply(credential.to_secret("edge"));
+    assert!(credential.check_in("edge"));
+    bed.wait_for("edge", "Ready");
+    operator.settle();
+
+    let [management, downstream] = audits.each_ref().map(requests);
+    assert!(management.len() <= 30 && downstream.len() <= 14, "{management:#?} {downstream:#?}");
 }
 
 #[test]
