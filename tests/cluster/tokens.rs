@@ -1,6 +1,6 @@
 //! ClusterRegistrationTokens: their values, their expiry and their clean-up.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::support::*;
 
@@ -63,10 +63,9 @@ fn a_token_never_overwrites_someone_elses_secret() {
 #[test]
 fn a_token_that_waited_for_the_operator_gets_no_warning_about_kubernetes() {
     let bed = bed();
-    bed.management.add("ClusterRegistrationToken", "fleet-default/early", json!({"spec": {"ttl": "1h"}}));
+    let early = bed.management.add("ClusterRegistrationToken", "fleet-default/early", json!({"spec": {"ttl": "1h"}}));
+    bed.management.backdate(early, Timestamp::now() - SignedDuration::from_mins(5));
     let token = || bed.management.get(TOKENS, "fleet-default/early");
-    let created: Timestamp = token().text("/metadata/creationTimestamp").parse().unwrap();
-    until("it is older than the operator's patience", || Timestamp::now().duration_since(created).as_secs() > 5);
     let operator = bed.operator(&[]);
     until("it is ready", || token().at("/status/secretName").is_string());
     operator.settle();

@@ -246,6 +246,18 @@ impl Plane {
         self.restart(|| self.etcd.put(&self.prefix, &entries));
     }
 
+    /// Makes a custom resource older, which the API server does not allow.
+    pub fn backdate(&self, mut object: Value, created: jiff::Timestamp) {
+        let created = created.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+        crate::merge(
+            &mut object,
+            serde_json::json!({"metadata": {"creationTimestamp": created, "resourceVersion": null}}),
+        );
+        self.etcd.put(&self.prefix, &[(storage_key(&object), base64(object.to_string()))]);
+        let resource = crate::resource_of(object.text("/kind"));
+        until("it is older", || self.get(&resource, &object.key()).text("/metadata/creationTimestamp") == created);
+    }
+
     /// Whether the object is Kubernetes's own, or the test bed's.
     pub fn had_from_the_start(&self, object: &Value) -> bool {
         let key = storage_key(object);
