@@ -31,8 +31,15 @@ fn round(bed: &Bed, values: &Value, number: u32) {
 fn memory_files_and_objects_stay_flat() {
     let bed = bed();
     bed.policy(WORKSPACE, json!({"removeAgentOnDelete": true}));
-    let (operator, _agents) = running(&bed, &["steady"], &["--repair-interval=5s", "--cluster-metrics"]);
+    let mut command = bed.run_command(&["--repair-interval=5s", "--cluster-metrics"]);
+    // The allocator would keep freed pages for a while, which blurs the samples.
+    command.env("MIMALLOC_PURGE_DELAY", "0");
+    let (operator, _agents) = (bed.operator_from(command), bed.agents());
+    bed.import("steady", json!({}));
+    bed.wait_for("steady", "Ready");
     let values = bed.token("join");
+    // Connection pools and tables reach their working size here, before the first sample.
+    round(&bed, &values, 0);
     let (started, duration) = (Instant::now(), Duration::from_secs(60 * scale("SOAK_MINUTES", 0)));
     let (mut rounds, mut samples) = (0, Vec::new());
     for third in 1..=if duration.is_zero() { 2 } else { 3 } {
@@ -55,7 +62,7 @@ fn memory_files_and_objects_stay_flat() {
         let sample = (operator.memory_mib("RssAnon"), operator.open_files(), counts());
         let objects: u64 = sample.2.iter().filter_map(|(_, count)| count.as_u64()).sum();
         println!(
-            "after {:.0?} and {rounds} rounds: {:.1} MiB of heap, {} files, {objects} objects",
+            "after {:.0?} and {rounds} rounds: {:.2} MiB of heap, {} files, {objects} objects",
             started.elapsed(),
             sample.0,
             sample.1
@@ -63,7 +70,7 @@ fn memory_files_and_objects_stay_flat() {
         samples.push(sample);
     }
     let (first, last) = (&samples[0], &samples[samples.len() - 1]);
-    assert!(last.0 < first.0 * 1.1 + 2.0 && last.1 <= first.1 + 8);
+    assert!(last.0 < first.0 * 1.1 && last.1 <= first.1 + 8);
     assert!(
         operator.metrics().lines().filter(|line| line.contains("cluster=\"")).all(|line| line.contains("\"steady\""))
     );
