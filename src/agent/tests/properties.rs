@@ -144,11 +144,32 @@ fn respell(value: &mut Value, turns: usize) {
     }
 }
 
-/// The effective values, without the version, which only matters through the others.
-fn effective(world: &World) -> Value {
-    let settings = world.settings();
-    let values = describe::describe(&settings).into_iter().filter(|setting| setting.name != "fleetVersion");
-    json!([values.map(|setting| setting.value).collect::<Vec<_>>(), settings.labels, settings.scope()])
+/// What the agent is given, worked out from the manual's rules with none of the code under test. No two
+/// choices of [`edit`] mean the same, so values can be compared as they are written.
+fn effective(input: &Input) -> Value {
+    let Input { spec, config, secret, process, .. } = input;
+    let tag = config["agentImage"].as_str().unwrap().rsplit(':').next().unwrap();
+    let minor: u32 = tag.split('.').nth(1).map_or(16, |minor| minor.parse().unwrap());
+    let since = |first, value: Value| if minor >= first { value } else { Value::Null };
+    let first = |values: [&Value; 2]| values.into_iter().find(|it| !it.is_null() && **it != "").cloned();
+    let mut own = spec.as_object().unwrap().clone();
+    let scheduling = own.remove("agentSchedulingCustomization").unwrap_or_default();
+    let pull_secrets = first([&own.remove("agentPullSecrets").unwrap_or_default(), &config["imagePullSecrets"]]);
+    let default_policy = json!(if tag == "latest" { "Always" } else { "IfNotPresent" });
+    let workers = &config["agentWorkers"];
+    json!([
+        own,
+        [scheduling["priorityClass"], scheduling["podDisruptionBudget"]],
+        input.labels["env"],
+        first([&json!(secret.url), &config["apiServerURL"]]),
+        first([&json!(BASE64_STANDARD.encode(&secret.ca)), &config["apiServerCA"]]),
+        first([&config["agentImagePullPolicy"], &default_policy]),
+        [tag, config["agentTLSMode"], config["agentCheckinInterval"], config["garbageCollectionInterval"]],
+        process.debug,
+        since(11, json!([workers["drift"], workers["bundledeployment"]])),
+        since(13, json!([process.replicas, process.lease_duration.is_some()])),
+        since(16, pull_secrets.unwrap_or(json!([]))),
+    ])
 }
 
 proptest! {
@@ -166,7 +187,8 @@ proptest! {
     #[test]
     fn a_respelling_or_reordering_gives_none(input in input(), turns in 1..4usize) {
         let mut world = World::settled(input);
-        let before = effective(&world);
+        let digest = |world: &World| describe::digest(&world.settings(), &describe::describe(&world.settings()));
+        let before = digest(&world);
         respell(&mut world.input.spec, turns);
         respell(&mut world.input.config, turns);
         world.input.secret.ca = world.input.secret.ca.replace('\n', "\r\n");
@@ -175,7 +197,7 @@ proptest! {
         }
         let plan = world.plan();
         prop_assert!(plan.kind() == ChangeKind::None && plan.steps.is_empty(), "{plan:?}");
-        prop_assert_eq!(before, effective(&world));
+        prop_assert_eq!(before, digest(&world));
     }
 
     #[test]
@@ -197,10 +219,10 @@ proptest! {
     fn a_change_to_an_effective_value_never_gives_none(input in input(), edits in prop::collection::vec(edit(), 1..6)) {
         let mut world = World::settled(input);
         for edit in edits {
-            let before = effective(&world);
+            let before = effective(&world.input);
             edit.apply(&mut world.input);
             let kind = world.plan().kind();
-            prop_assert_eq!(kind != ChangeKind::None, before != effective(&world), "{:?} gave {:?}", edit, kind);
+            prop_assert_eq!(kind != ChangeKind::None, before != effective(&world.input), "{:?} gave {:?}", edit, kind);
             let pods = world.pods_started;
             world.settle();
             prop_assert_eq!(world.pods_started - pods, usize::from(kind >= ChangeKind::Restart), "{:?}", edit);
