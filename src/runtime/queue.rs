@@ -194,6 +194,28 @@ mod tests {
     use crate::telemetry::metrics::Metrics;
 
     #[tokio::test]
+    async fn a_panic_costs_one_reconcile_which_is_counted_and_tried_again() {
+        let metrics = Metrics::default();
+        let (queue, (report, seen)) = (Queue::new("test", metrics.queue("test")), unbounded());
+        ["bad", "good"].iter().for_each(|name| queue.add(&Key::global(name)));
+        let has_panicked = Arc::new(std::sync::atomic::AtomicBool::default());
+        let work = queue.run(1, |key| {
+            let (report, has_panicked) = (report.clone(), has_panicked.clone());
+            async move {
+                assert!(key.name() == "good" || has_panicked.swap(true, std::sync::atomic::Ordering::Relaxed));
+                report.unbounded_send(key.to_string()).unwrap();
+                Ok(None)
+            }
+        });
+        let seen: HashSet<String> = tokio::select! {
+            () = work => unreachable!(),
+            seen = seen.take(2).collect() => seen,
+        };
+        assert_eq!(seen.len(), 2);
+        assert!(metrics.encode().contains("errors_total{class=\"Panic\"} 1"));
+    }
+
+    #[tokio::test]
     async fn no_more_reconciles_run_at_once_than_there_are_slots() {
         let queue = Queue::new("test", Metrics::default().queue("test"));
         (0..50).for_each(|number| queue.add(&Key::global(&number.to_string())));
