@@ -20,6 +20,11 @@ impl Digest {
         Self::of(value.to_string())
     }
 
+    /// The digest of a struct's JSON, with the fields in their declared order.
+    pub fn of_fields(value: &impl serde::Serialize) -> Self {
+        Self::of(serde_json::to_vec(value).unwrap_or_default())
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         u64::from_str_radix(text.strip_prefix("sha256:")?, 16).ok().map(Self)
     }

@@ -6,18 +6,19 @@ mod api;
 mod cli;
 mod controllers;
 mod digest;
-mod downstream;
-mod enrolment;
 mod fleet;
 mod json;
+mod kubernetes;
 mod limits;
 #[cfg(any(test, fuzzing))]
 pub mod parser_checks;
 mod problem;
-mod runtime;
+mod registration;
+mod rollout;
 mod telemetry;
 #[cfg(test)]
 mod testing;
+mod time;
 mod yaml;
 
 pub use cli::main;

@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use crate::{
-    api::{RawObject, agent_policy::Policy, cluster::Cluster},
+    api::{Cluster, ObjectExt, agent_policy::StoredPolicy},
     cli::files,
-    downstream::kubeconfig::Kubeconfig,
     fleet::{config::Config, duration::GoDuration, goyaml, quantity::Quantity},
+    kubernetes::kubeconfig::Kubeconfig,
     yaml,
 };
 
@@ -39,7 +39,7 @@ pub fn kubeconfig(text: &str) {
         assert!(kubeconfig.server().to_ascii_lowercase().starts_with("http"));
         let outside =
             ["exec", "auth-provider", "tokenFile", "client-key", "client-certificate", "certificate-authority"];
-        assert!(kubeconfig.fields().all(|field| !outside.contains(&field)));
+        assert!(kubeconfig.fields().iter().all(|field| !outside.contains(&field.as_str())));
         // Building a client sends nothing, and must not panic.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime starts");
         let _ = runtime.block_on(kubeconfig.client());
@@ -51,9 +51,10 @@ pub fn file(bytes: &[u8]) {
     match files::parse("name", bytes, &namespaces) {
         Err(message) => assert!(message.starts_with("name")),
         Ok(objects) => {
-            for (_, object) in objects {
-                let raw = RawObject::from_value(&object).expect("what is accepted can be cached");
-                assert_eq!(Cluster::from_raw(&raw, None).key, Policy::from_raw(&raw).key);
+            for (_, manifest) in objects {
+                // A Cluster and a policy are decoded whatever their spec holds.
+                assert_eq!(manifest.decode::<Cluster>().map(|cluster| cluster.key), Ok(manifest.id.key.clone()));
+                assert_eq!(manifest.decode::<StoredPolicy>().map(|policy| policy.key()), Ok(manifest.id.key));
             }
         }
     }

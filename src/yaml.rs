@@ -1,34 +1,19 @@
-//! The only module that names the YAML library, so that it can be swapped.
+//! The only module that names the YAML libraries, so that they can be swapped.
 
-use std::collections::HashMap;
-
-use libyaml_safer::{EventData, Parser};
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Serialize, de::IgnoredAny};
 use serde_json::Value;
-
-use crate::{
-    json::Plain,
-    limits::{self, Excess, Size},
+use serde_saphyr::{
+    DuplicateKeyPolicy, Error, ExternalMessageSource, MergeKeyPolicy,
+    budget::BudgetBreach,
+    granit_parser::{ErrorKind, Event, Parser, ScalarStyle},
 };
+
+use crate::limits::{self, Excess, Size};
 
 /// Why a text is not YAML. It never quotes the text, which may hold secrets.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct SyntaxError(String);
-
-impl From<serde_yaml::Error> for SyntaxError {
-    fn from(error: serde_yaml::Error) -> Self {
-        let message = error.to_string();
-        if !message.contains(['"', '`']) {
-            return Self(message);
-        }
-        let fault = if message.contains("duplicate entry") { "a key is repeated" } else { "unexpected content" };
-        Self(match error.location() {
-            Some(at) => format!("{fault} at line {} column {}", at.line(), at.column()),
-            None => fault.to_owned(),
-        })
-    }
-}
 
 impl From<Excess> for SyntaxError {
     fn from(excess: Excess) -> Self {
@@ -36,71 +21,90 @@ impl From<Excess> for SyntaxError {
     }
 }
 
-/// The same structure, in a spelling that the streaming parser survives. It panics if a block scalar or
-/// an escape ends the text, and at a comma straight after a tag.
-fn padded(text: &str) -> String {
-    let mut padded = String::with_capacity(text.len() + 1);
-    let mut rest = text;
-    while let Some((before, after)) = rest.split_once(',') {
-        let word = before.rsplit([' ', '\n', '<']).next().unwrap_or_default();
-        let may_be_a_tag = word.contains('!') || word.ends_with('>');
-        // A colon and a space would start a value.
-        let gap = if word.ends_with(':') { "_ " } else { " " };
-        padded.extend([before, if may_be_a_tag { gap } else { "" }, ","]);
-        rest = after;
+/// Of the library's own messages, only the scanner's are known to leave the text out.
+fn explain(error: &Error, limit: Size) -> SyntaxError {
+    let fault = match error {
+        Error::AliasError { error, .. } => return explain(error, limit),
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => return Excess::Depth.into(),
+        Error::Budget {
+            breach: BudgetBreach::ScalarBytes { .. } | BudgetBreach::RecordedAnchorBytes { .. }, ..
+        } => {
+            return Excess::Bytes(limit.bytes).into();
+        }
+        Error::Budget { breach: BudgetBreach::RecordedAnchorEvents { .. }, .. } => "anchors hold too many values",
+        Error::Budget { .. } => return Excess::Values(limit.values).into(),
+        Error::ExternalMessage { source, msg, .. } if let ExternalMessageSource::Parser(scan) = &**source => {
+            match scan.kind() {
+                ErrorKind::RecursionLimitExceeded => return Excess::Depth.into(),
+                ErrorKind::UnexpectedCharacter { .. } => "unexpected character",
+                _ => msg,
+            }
+        }
+        Error::DuplicateMappingKey { .. } => "a key is repeated",
+        Error::NonFiniteFloat { .. } => "a number that is not finite needs quotes",
+        Error::UnknownAnchor { .. } => "unknown anchor",
+        _ => "unexpected content",
+    };
+    let place = error.location().map(|at| format!(" at line {} column {}", at.line(), at.column()));
+    SyntaxError(fault.to_owned() + &place.unwrap_or_default())
+}
+
+fn parse_yaml(
+    text: &str,
+    limit: Size,
+    repeats: DuplicateKeyPolicy,
+    merges: MergeKeyPolicy,
+) -> Result<Vec<Value>, SyntaxError> {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_nodes: limit.values,
+            max_total_scalar_bytes: limit.bytes,
+            max_depth: limits::DEPTH,
+            // Stops a short file of nested aliases long before it has built millions of values.
+            max_recorded_anchor_events: 100_000 + text.len() / 8,
+            max_recorded_anchor_bytes: limit.bytes,
+            // The count of nodes bounds these, and their defaults would refuse a large file.
+            max_events: usize::MAX,
+            max_documents: usize::MAX,
+            max_anchors: usize::MAX,
+            max_aliases: usize::MAX,
+            max_merge_keys: usize::MAX,
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: usize::MAX },
+        duplicate_keys: repeats,
+        merge_keys: merges,
+        // `no`, `010` and `1_000` stay text, so that a name or a label keeps its spelling.
+        strict_booleans: true,
+        leading_zero_numbers_as_strings: true,
+        underscored_numbers_as_strings: true,
+        null_as_string: true,
+        ignore_binary_tag_for_string: true,
+        bom_inside_document_as_content: true,
+        // Or a long run of comments would be refused.
+        emit_comments: false,
+        with_snippet: false,
+    };
+    let parse = |text: &str| serde_saphyr::from_str_multiple_with_options(text, options.clone());
+    match parse(text) {
+        Err(Error::NonFiniteFloat { .. }) => parse(&with_huge_numbers_quoted(text)),
+        parsed => parsed,
     }
-    padded + rest + "\n"
+    .map_err(|error| explain(&error, limit))
 }
 
-/// The line and column after the last character.
-fn end_of(text: &str) -> (u64, u64) {
-    let last_line = text.rsplit('\n').next().unwrap_or_default();
-    (text.split('\n').count() as u64, last_line.chars().count() as u64 + 1)
-}
-
-/// serde_yaml takes quadratic time over deep nesting, and copies a text for each alias of it. So a
-/// streaming parser measures first.
-fn measure(text: &str, limit: Size) -> Result<(), SyntaxError> {
-    let (padded, mut parser) = (padded(text), Parser::new());
-    parser.set_input(padded.as_bytes());
-    let (mut total, mut anchors) = (Size::default(), HashMap::new());
-    // The lists and maps that are open, each with its anchor and the total at its start.
-    let mut open: Vec<(Option<String>, Size)> = Vec::new();
-    loop {
-        let event = parser.parse().map_err(|error| {
-            let place = error.problem_mark().map_or((1, 1), |at| (at.line + 1, at.column + 1));
-            let (line, column) = place.min(end_of(text));
-            SyntaxError(format!("{} at line {line} column {column}", error.problem()))
-        })?;
-        let size = match event.data {
-            EventData::StreamEnd => return Ok(()),
-            EventData::Alias { anchor } => anchors.get(&anchor).copied().unwrap_or_default(),
-            EventData::Scalar { anchor, value, .. } => {
-                let size = Size { bytes: value.len(), values: 1 };
-                anchors.extend(anchor.map(|anchor| (anchor, size)));
-                size
-            }
-            EventData::SequenceStart { anchor, .. } | EventData::MappingStart { anchor, .. } => {
-                // An alias of it from inside would never end.
-                anchors.extend(anchor.clone().map(|anchor| (anchor, limit)));
-                open.push((anchor, total));
-                Size { bytes: 0, values: 1 }
-            }
-            EventData::SequenceEnd | EventData::MappingEnd => {
-                if let Some((Some(anchor), start)) = open.pop() {
-                    let size = Size { bytes: total.bytes - start.bytes, values: total.values - start.values };
-                    // An inner anchor of the same name is the later one.
-                    anchors.entry(anchor).and_modify(|known| *known = if *known == limit { size } else { *known });
-                }
-                continue;
-            }
-            _ => continue,
-        };
-        total.grow(size, limit)?;
-        if open.len() > limits::DEPTH {
-            return Err(Excess::Depth.into());
+/// Go takes a commit hash such as `12e4567` for text, so kubectl and Fleet write it without quotes.
+fn with_huge_numbers_quoted(text: &str) -> String {
+    let (mut quoted, mut copied) = (String::new(), 0);
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok).take(2 * limits::FILE.values) {
+        if let (Event::Scalar(word, ScalarStyle::Plain, ..), Some(range)) = (event, span.byte_range())
+            && word.parse().is_ok_and(f64::is_infinite)
+        {
+            quoted += &format!("{}'{word}'", &text[copied..range.start]);
+            copied = range.end;
         }
     }
+    quoted + &text[copied..]
 }
 
 /// `None` if the text is not a series of JSON values.
@@ -109,8 +113,7 @@ fn parse_json(text: &str, limit: Size) -> Result<Option<Vec<Value>>, Excess> {
     let skimmed: Result<Vec<IgnoredAny>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
     let Ok(documents) = skimmed else { return Ok(None) };
     Size::of_json(text.as_bytes()).grow(Size { bytes: 0, values: documents.len() }, limit)?;
-    let documents = serde_json::Deserializer::from_str(text).into_iter();
-    Ok(documents.map(|document| document.ok().map(|Plain(value)| value)).collect())
+    Ok(serde_json::Deserializer::from_str(text).into_iter().filter_map(Result::transpose).map(Result::ok).collect())
 }
 
 /// Parses the first document of a YAML or JSON text. An empty text is `null`.
@@ -120,37 +123,22 @@ pub fn parse(text: &str) -> Result<Value, SyntaxError> {
 
 /// Parses every document of a YAML or JSON text, leaving out empty ones.
 pub fn parse_all(text: &str) -> Result<Vec<Value>, SyntaxError> {
-    let text = text.trim_start_matches('\u{feff}');
-    // JSON goes first because YAML refuses some of it, such as surrogate pairs.
-    let mut documents = match parse_json(text, limits::EMBEDDED_TEXT)? {
-        Some(documents) => documents,
-        None => {
-            measure(text, limits::EMBEDDED_TEXT)?;
-            let documents = serde_yaml::Deserializer::from_str(text).map(Plain::deserialize);
-            documents.map(|document| document.map(|Plain(value)| value)).collect::<Result<_, _>>()?
-        }
-    };
-    documents.retain(|document| !document.is_null());
-    Ok(documents)
+    let (text, limit) = (text.trim_start_matches('\u{feff}'), limits::EMBEDDED_TEXT);
+    // JSON goes first because YAML refuses some of it, such as several objects in a row.
+    match parse_json(text, limit)? {
+        Some(documents) => Ok(documents),
+        None => parse_yaml(text, limit, DuplicateKeyPolicy::PassThrough, MergeKeyPolicy::AsOrdinary),
+    }
 }
 
 /// Like [`parse_all`], for files that people edit: it refuses a repeated key, and follows `<<`.
 pub fn parse_unambiguous(text: &str) -> Result<Vec<Value>, SyntaxError> {
-    let strictly = |document| {
-        let mut value = serde_yaml::Value::deserialize(document)?;
-        value.apply_merge()?;
-        Ok(Plain::deserialize(value)?.0)
-    };
-    let text = text.trim_start_matches('\u{feff}');
-    let as_yaml =
-        measure(text, limits::FILE).and_then(|()| serde_yaml::Deserializer::from_str(text).map(strictly).collect());
-    let mut documents: Vec<Value> = match as_yaml {
-        // It may be JSON that YAML refuses, such as several objects in a row.
-        Err(error) if !error.0.contains("repeated") => parse_json(text, limits::FILE)?.ok_or(error)?,
-        result => result?,
-    };
-    documents.retain(|document| !document.is_null());
-    Ok(documents)
+    let (text, limit) = (text.trim_start_matches('\u{feff}'), limits::FILE);
+    match parse_yaml(text, limit, DuplicateKeyPolicy::Error, MergeKeyPolicy::Merge) {
+        // It may be JSON that YAML refuses.
+        Err(error) if !error.0.contains("repeated") => parse_json(text, limit)?.ok_or(error),
+        result => result,
+    }
 }
 
 /// Writes a value as block YAML, with struct fields in their declared order.
@@ -160,24 +148,26 @@ pub fn to_string(value: &impl Serialize) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn errors_give_the_place_and_never_the_content() {
-        for text in ["a: [hunter2\nb: c", "a: !!int hunter2", "a: !tag hunter2"] {
-            let message = parse(text).unwrap_err().to_string();
+        for text in ["a: [hunter2\nb: c", "a: !!int hunter2", "a: *hunter2", "hunter2: 1\nhunter2: 2"] {
+            let message = parse_unambiguous(text).unwrap_err().to_string();
             assert!(message.contains("line") && !message.contains("hunter2"), "{message}");
         }
     }
 
     #[test]
-    fn text_past_a_limit_is_refused_before_it_is_built() {
+    fn text_past_a_limit_is_refused() {
         let laughs: String =
             (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9))).collect();
         for (text, fault) in [
             (format!("a0: &a0 x\n{laughs}"), "values"),
             (format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(1000)), "larger than"),
-            ("a: &a [*a, *a]".to_owned(), "it "),
+            ("a: &a [*a, *a]".to_owned(), "line 1"),
             ("[".repeat(1 << 20), "nested"),
             ("[\"]\",".repeat(200_000), "nested"),
             ("- ".repeat(500_000), "nested"),
@@ -191,14 +181,27 @@ mod tests {
     }
 
     #[test]
-    fn text_that_would_panic_the_streaming_parser_is_read_or_refused() {
-        assert_eq!(parse("a: |\n  no line break").unwrap()["a"], "no line break");
-        assert_eq!(parse("[!!str, 'a!', b>, !<tag:yaml.org,2002:str>, c]").unwrap()[1], "a!");
-        assert_eq!(parse("a: b!:,c").unwrap()["a"], "b!:,c");
-        for text in ["a: \"\\", "[!tag, a]", "[!tag:, a]"] {
-            assert!(parse(text).is_err(), "{text}");
-        }
-        assert!(parse("a: 'b").unwrap_err().to_string().ends_with("at line 1 column 6"));
+    fn no_default_budget_refuses_a_long_file() {
+        let document = format!("---\na: &a {{b: 1}}\nc:\n{}{}", "#\n".repeat(40), "- <<: *a\n".repeat(30));
+        let documents = parse_unambiguous(&document.repeat(2000)).unwrap();
+        assert_eq!((documents.len(), &documents[1999]["c"][29]), (2000, &json!({"b": 1})));
+    }
+
+    #[test]
+    fn doubtful_scalars_keep_their_spelling() {
+        let parsed = parse("[no, y, 010, 1_000, 2026-01-02, !!binary aGk=, {~: 0x1f, 1: ~}]").unwrap();
+        assert_eq!(parsed, json!(["no", "y", "010", "1_000", "2026-01-02", "aGk=", {"~": 31, "1": null}]));
+        assert_eq!(
+            parse("é: [12e4567, a 1e999]\nb: 1e999 # c").unwrap(),
+            json!({"é": ["12e4567", "a 1e999"], "b": "1e999"})
+        );
+        assert!(parse("a: .inf").unwrap_err().to_string().contains("needs quotes"));
+    }
+
+    #[test]
+    fn a_repeated_key_is_refused_only_in_files() {
+        assert_eq!(parse("a: 1\na: 2").unwrap(), json!({"a": 2}));
+        assert_eq!(parse_unambiguous("a: 1\na: 2").unwrap_err().to_string(), "a key is repeated at line 2 column 1");
     }
 
     #[test]

@@ -4,17 +4,20 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest as _, Sha256};
 
-use super::{compare, compare::workload, render, settings::Settings};
+use super::{
+    compare::{self, template},
+    settings::Settings,
+    workload::{KINDS, Workload},
+};
 use crate::{
-    api::{Key, Kind, ObjectId, Write},
+    api::{JsonObject, Kind, Object, ObjectExt, Variant, Write, marks},
     fleet::{
         gojson::{self, Field, Presence::IfNotEmpty, Type},
-        goyaml, keys, names,
-        objectset::{self, Owner},
+        goyaml, keys, names, objectset,
         version::Feature,
     },
     json::{self, JsonExt},
-    yaml,
+    time, yaml,
 };
 
 /// When we last changed the content. The deadline for the agent to apply it counts from here.
@@ -32,56 +35,54 @@ const MANIFEST: Type = Type::Struct(&[Field(
     ])),
 )]);
 
+#[derive(Clone)]
 pub struct LiveBundle {
-    pub object: Value,
-    documents: Vec<Value>,
+    pub object: JsonObject,
+    /// Empty unless we know every one of them.
+    documents: Vec<Object>,
 }
 
 impl LiveBundle {
-    pub fn new(object: Value) -> Self {
-        let content = object.at("/spec/resources")[0].text("/content");
-        let mut documents = yaml::parse_all(content).unwrap_or_default();
-        if documents.iter().any(|document| document.text("/kind").parse::<Kind>().is_err()) {
-            documents.clear();
-        }
-        Self { object, documents }
+    pub fn new(object: JsonObject) -> Self {
+        let documents = yaml::parse_all(object.spec.text("/resources/0/content")).unwrap_or_default();
+        Self { documents: documents.iter().map(Object::from_json).collect::<Option<_>>().unwrap_or_default(), object }
     }
 
-    pub fn workload(&self) -> Option<&Value> {
-        self.documents.iter().find(|document| is_workload(document))
+    pub fn workload(&self) -> Option<&Workload> {
+        self.documents.iter().filter_map(Workload::of).find(|workload| KINDS.contains(&workload.kind))
     }
 
     pub fn changed_at(&self) -> Option<Timestamp> {
-        self.object.annotation(CHANGED_AT).parse().ok()
+        self.object.annotation(CHANGED_AT)?.parse().ok()
     }
 
     /// The first half of the `deploymentID` of a BundleDeployment that carries this content.
     pub fn manifest_id(&self) -> String {
-        let manifest = json!({"resources": self.object.at("/spec/resources")});
+        let manifest = json!({"resources": self.object.spec.at("/resources")});
         let bytes = gojson::encode(&gojson::canonical(&manifest, &MANIFEST).unwrap_or_default(), &MANIFEST) + "\n";
         format!("s-{}", &hex::encode(Sha256::digest(bytes))[..61])
     }
 }
 
-pub fn is_workload(object: &Value) -> bool {
-    matches!(object.text("/kind"), "Deployment" | "StatefulSet")
-}
-
-/// The bundled objects. Where the live Bundle has an equivalent pod template in another spelling,
-/// that spelling is kept: the agent would restart itself over any difference between the two writers.
-pub fn objects(settings: &Settings, workload_kind: Kind, live: Option<&LiveBundle>) -> Vec<Value> {
-    let mut objects = render::bundled(settings, workload_kind);
-    let wanted = objects.iter_mut().find(|object| is_workload(object));
-    if let Some((wanted, bundled)) = wanted.zip(live.and_then(LiveBundle::workload))
-        && workload::differences(wanted, bundled).template.is_empty()
-        && !workload::has_foreign_parts(wanted, bundled)
-    {
-        json::set(wanted, "/spec/template/spec", bundled.at("/spec/template/spec").clone());
+/// Where the live Bundle has an equivalent pod template in another spelling, that spelling is kept: the agent
+/// would restart itself over any difference between the two writers.
+pub fn respelt(mut objects: Vec<Object>, live: Option<&LiveBundle>) -> Vec<Object> {
+    for object in &mut objects {
+        if let (Object::JsonObject(wanted), Some(bundled)) = (object, live.and_then(LiveBundle::workload))
+            && template::differences(wanted, bundled).template.is_empty()
+            && !template::has_foreign_parts(wanted, bundled)
+        {
+            wanted.set_pod_spec(bundled.pod_spec().clone());
+        }
     }
     objects
 }
 
-fn spec(settings: &Settings, objects: &[Value]) -> Value {
+pub fn text(objects: &[Object]) -> String {
+    goyaml::documents(json!(objects).items(""))
+}
+
+fn spec(settings: &Settings, content: &str) -> Value {
     let ignore = settings.version.has(Feature::EmptyIgnoreOptions).then(|| json!({}));
     let target = json::without_nulls(json!({
         "clusterName": settings.cluster.name(),
@@ -92,51 +93,49 @@ fn spec(settings: &Settings, objects: &[Value]) -> Value {
         "defaultNamespace": *settings.namespace,
         "helm": {"takeOwnership": true},
         "ignore": ignore,
-        "resources": [{"name": RESOURCE_NAME, "content": goyaml::documents(objects)}],
+        "resources": [{"name": RESOURCE_NAME, "content": content}],
         "targets": [target],
     }))
 }
 
-pub fn render(settings: &Settings, objects: &[Value], workspace_uid: &str) -> Value {
-    let key = settings.cluster.sibling(&names::agent_bundle(settings.cluster.name()));
-    let workspace = Key::global(settings.cluster.namespace());
-    let owner = Owner { kind: Kind::Namespace, key: &workspace, uid: workspace_uid };
-    let bundle = Kind::Bundle.object(&key, json!({"spec": spec(settings, objects)}));
-    objectset::mark_owned(bundle, objectset::BUNDLE_SET, &owner)
-}
-
 /// Whether the live Bundle means the same. If so it is left byte for byte, since any change to its
 /// text costs a Helm upgrade on the cluster.
-pub fn is_equivalent(wanted: &Value, objects: &[Value], live: &LiveBundle) -> bool {
-    let targets = |bundle: &Value| -> Vec<Value> {
-        bundle.items("/spec/targets").iter().map(|t| json!([t["clusterName"], t["clusterSelector"]])).collect()
+fn is_equivalent(settings: &Settings, objects: &[Object], live: &LiveBundle) -> bool {
+    let meaning = |spec: &Value| {
+        let targets: Vec<_> =
+            spec.items("/targets").iter().map(|it| [it.at("/clusterName"), it.at("/clusterSelector")]).collect();
+        json!([spec.at("/defaultNamespace"), spec.at("/helm/takeOwnership"), spec.items("/resources").len(), targets])
     };
-    let has = |object: &Value| {
-        let bundled = live.documents.iter().find(|document| ObjectId::of(document) == ObjectId::of(object));
-        bundled.is_some_and(|bundled| match is_workload(object) {
-            true => workload::differences(object, bundled).is_empty() && !workload::has_foreign_parts(object, bundled),
-            false => !compare::differs(object, bundled),
-        })
+    let has = |wanted: &Object| match (wanted, live.documents.iter().find(|bundled| bundled.id() == wanted.id())) {
+        (Object::JsonObject(wanted), Some(Object::JsonObject(bundled))) => {
+            template::differences(wanted, bundled).is_empty() && !template::has_foreign_parts(wanted, bundled)
+        }
+        (_, bundled) => bundled.is_some_and(|bundled| !compare::differs(wanted, bundled)),
     };
-    ["/spec/defaultNamespace", "/spec/helm/takeOwnership"].iter().all(|field| wanted.at(field) == live.object.at(field))
-        && targets(wanted) == targets(&live.object)
-        && live.object.items("/spec/resources").len() == 1
+    meaning(&spec(settings, "")) == meaning(&live.object.spec)
         && live.documents.len() == objects.len()
         && objects.iter().all(has)
 }
 
-pub fn write(wanted: &Value, live: Option<&LiveBundle>, now: Timestamp) -> Option<Write> {
-    let Some(live) = live else {
-        return Some(Write::Upsert(wanted.clone()));
-    };
-    let mut merged = compare::with_marks(&live.object, wanted);
-    json::merge(
-        &mut merged,
-        &json!({"metadata": {"annotations": {CHANGED_AT: json::timestamp(now)}}, "spec": wanted["spec"]}),
-    );
+/// The write that gives the Bundle these objects, if it needs one. `workspace_uid` is its owner's.
+pub fn write(
+    settings: &Settings,
+    objects: &[Object],
+    workspace_uid: &str,
+    live: Option<&LiveBundle>,
+    now: Timestamp,
+) -> Option<Write> {
+    if live.is_some_and(|live| live.object.is_deleting() || is_equivalent(settings, objects, live)) {
+        return None;
+    }
+    let key = settings.cluster.sibling(&names::agent_bundle(settings.cluster.name()));
+    let owner = Kind::Namespace.named("", key.namespace()).with_uid(workspace_uid);
+    let wanted = JsonObject::new(Kind::Bundle, &key, spec(settings, &text(objects)));
+    let wanted = marks::in_owned_set(wanted, objectset::BUNDLE_SET, &owner);
+    let Some(LiveBundle { object: live, .. }) = live else { return Some(Write::upsert(&wanted)) };
+    let mut merged = marks::adopted(live, &wanted).with_annotation(CHANGED_AT, &time::format(now));
+    json::merge(&mut merged.spec, &wanted.spec);
     // Fleet's controller writes the status all the time, and the fields above are ours alone, so
     // the UID is guard enough.
-    let mut patch = json::merge_patch(&live.object, &merged)?;
-    json::set(&mut patch, "/metadata/uid", live.object.uid().into());
-    Some(Write::Patch(ObjectId::of(wanted), patch))
+    Some(Write::patch(live.reference(), json::merge_patch(&json!(live), &json!(merged))?))
 }

@@ -1,33 +1,37 @@
 //! Settings as people read them: normalised, so that a respelling changes nothing, and free of secrets.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::{Value, json};
 
 use super::{
     compare::normalise,
     endpoint::{ca_digest, public_url},
+    field::Field,
     settings::{Settings, Source, Sourced, effective_interval},
+    workload,
 };
 use crate::{
     digest::Digest,
     fleet::{image, version::Feature},
-    json::{self, JsonExt},
+    json,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Described {
-    pub name: &'static str,
+    pub field: Field,
     pub value: String,
     pub source: Source,
     pub overridden: Vec<(Source, String)>,
 }
 
-fn entry<T>(name: &'static str, setting: &Sourced<T>, show: impl Fn(&T) -> String) -> Described {
+fn entry<T>(field: Field, setting: &Sourced<T>, show: impl Fn(&T) -> String) -> Described {
     let overridden = setting.overridden.iter().map(|(source, value)| (*source, show(value))).collect();
-    Described { name, value: show(setting), source: setting.source, overridden }
+    Described { field, value: show(setting), source: setting.source, overridden }
 }
 
-fn plain<T: ToString>(name: &'static str, setting: &Sourced<T>) -> Described {
-    entry(name, setting, |value| or_none(value.to_string()))
+fn plain<T: ToString>(field: Field, setting: &Sourced<T>) -> Described {
+    entry(field, setting, |value| or_none(value.to_string()))
 }
 
 fn or_none(text: String) -> String {
@@ -38,70 +42,76 @@ fn compact(value: Value) -> String {
     or_none(if json::is_empty(&value) { String::new() } else { value.to_string() })
 }
 
+fn sorted<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    Vec::from_iter(names.collect::<BTreeSet<_>>()).join(", ")
+}
+
 /// Names with a digest for the values, which often hold proxy passwords.
 fn env_summary(env: &Value) -> String {
-    let mut names: Vec<&str> = env.items("").iter().map(|variable| variable.text("/name")).collect();
-    names.sort_unstable();
-    names.dedup();
-    if names.is_empty() {
-        return "none".to_owned();
-    }
-    format!("{} ({})", names.join(", "), Digest::of_json(&normalise::env(env)))
+    let names = sorted(workload::variables(env).map(|(name, _)| name));
+    if json::is_empty(env) { "none".to_owned() } else { format!("{names} ({})", Digest::of_json(&normalise::env(env))) }
 }
 
 /// The settings that have an effect on this agent.
 pub fn describe(settings: &Settings) -> Vec<Described> {
-    let s = settings;
-    let has = |feature| s.version.has(feature);
-    let pull_policy = |policy: &String| match policy.as_str() {
-        "" => image::default_pull_policy(&s.image).to_owned(),
-        given => given.to_owned(),
-    };
-    let sorted_names = |names: &Vec<String>| {
-        or_none(
-            names.iter().cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", "),
-        )
-    };
-    let interval = |name, setting| entry(name, setting, |value| effective_interval(*value).to_string());
-    let priority = |class: &Value| compact(if class.is_null() { Value::Null } else { normalise::priority(class) });
-    let candidates = [
-        (s.is_imported, entry("apiServerURL", &s.url, |url| or_none(public_url(url)))),
-        (s.is_imported, entry("apiServerCA", &s.ca, |pem| ca_digest(pem))),
-        (s.is_imported, plain("agentTLSMode", &s.tls_mode)),
-        (s.is_imported, entry("clientID", &s.client_id, |id| Digest::of(id).to_string())),
-        (s.is_imported, plain("redeployAgentGeneration", &s.redeploy_generation)),
-        (true, plain("namespace", &s.namespace)),
-        (true, plain("fleetVersion", &s.version)),
-        (true, plain("image", &s.image)),
-        (true, entry("imagePullPolicy", &s.pull_policy, pull_policy)),
-        (has(Feature::PullSecrets), entry("imagePullSecrets", &s.pull_secrets, sorted_names)),
-        (true, interval("checkinInterval", &s.checkin_interval)),
-        (s.is_imported, interval("garbageCollectionInterval", &s.garbage_collection_interval)),
-        (has(Feature::WorkerVariables), plain("bundleDeploymentWorkers", &s.bundle_deployment_workers)),
-        (has(Feature::WorkerVariables), plain("driftWorkers", &s.drift_workers)),
-        (true, plain("replicas", &s.replicas)),
-        (has(Feature::ElectionVariables), plain("leaseDuration", &s.lease_duration)),
-        (has(Feature::ElectionVariables), plain("retryPeriod", &s.retry_period)),
-        (has(Feature::ElectionVariables), plain("renewDeadline", &s.renew_deadline)),
-        (true, entry("debug", &s.debug, |level| level.map_or("off".to_owned(), |level| format!("level {level}")))),
-        (true, plain("securityContext", &s.security_context)),
-        (true, plain("hardened", &s.is_hardened)),
-        (has(Feature::GvkMappingVariable), plain("gvkErrorMapping", &s.gvk_mapping)),
-        (has(Feature::CopyResourcesVariable), plain("copyResourcesDownstream", &s.copy_resources)),
-        (true, entry("tolerations", &s.tolerations, |list| compact(normalise::tolerations(list)))),
-        (true, entry("affinity", &s.affinity, |affinity| compact(normalise::affinity(affinity)))),
-        (true, entry("resources", &s.resources, |resources| compact(normalise::resources(resources)))),
-        (true, entry("env", &s.env, env_summary)),
-        (true, plain("hostNetwork", &s.host_network)),
-        (true, entry("priorityClass", &s.priority_class, priority)),
-        (s.is_imported, entry("podDisruptionBudget", &s.disruption_budget, |budget| compact(budget.clone()))),
-    ];
-    candidates.into_iter().filter_map(|(applies, described)| applies.then_some(described)).collect()
+    Field::all().filter_map(|field| setting(field, settings)).collect()
 }
 
-/// Changes whenever anything that the agent is given changes, and only then.
-pub fn digest(settings: &Settings, described: &[Described]) -> Digest {
-    let values: Vec<_> = described.iter().map(|setting| (setting.name, &setting.value)).collect();
-    let labels = settings.is_imported.then_some(&settings.labels);
+/// `None` if the setting has no effect on this agent. A setting that is described is part of the stored [`digest`],
+/// so a new one must be `None` until someone sets it.
+fn setting(field: Field, s: &Settings) -> Option<Described> {
+    use Field::*;
+    let has = |feature| s.version.has(feature);
+    let interval = |setting| entry(field, setting, |value| effective_interval(*value).to_string());
+    let pull_policy =
+        |policy: &String| if policy.is_empty() { image::default_pull_policy(&s.image) } else { policy }.to_owned();
+    let (applies, described) = match field {
+        ApiServerUrl => (s.is_imported, entry(field, &s.url, |url| or_none(public_url(url)))),
+        ApiServerCa => (s.is_imported, entry(field, &s.ca, |pem| ca_digest(pem))),
+        AgentTlsMode => (s.is_imported, plain(field, &s.tls_mode)),
+        ClientId => (s.is_imported, entry(field, &s.client_id, |id| Digest::of(id).to_string())),
+        RedeployAgentGeneration => (s.is_imported, plain(field, &s.redeploy_generation)),
+        Namespace => (true, plain(field, &s.namespace)),
+        FleetVersion => (true, plain(field, &s.version)),
+        Image => (true, plain(field, &s.image)),
+        ImagePullPolicy => (true, entry(field, &s.pull_policy, pull_policy)),
+        ImagePullSecrets => (
+            has(Feature::PullSecrets),
+            entry(field, &s.pull_secrets, |it| or_none(sorted(it.iter().map(String::as_str)))),
+        ),
+        CheckinInterval => (true, interval(&s.checkin_interval)),
+        GarbageCollectionInterval => (s.is_imported, interval(&s.garbage_collection_interval)),
+        BundleDeploymentWorkers => (has(Feature::WorkerVariables), plain(field, &s.bundle_deployment_workers)),
+        DriftWorkers => (has(Feature::WorkerVariables), plain(field, &s.drift_workers)),
+        Replicas => (true, plain(field, &s.replicas)),
+        LeaseDuration => (has(Feature::ElectionVariables), plain(field, &s.lease_duration)),
+        RetryPeriod => (has(Feature::ElectionVariables), plain(field, &s.retry_period)),
+        RenewDeadline => (has(Feature::ElectionVariables), plain(field, &s.renew_deadline)),
+        Debug => (true, entry(field, &s.debug, |level| level.map_or("off".into(), |level| format!("level {level}")))),
+        SecurityContext => (true, plain(field, &s.security_context)),
+        Hardened => (true, plain(field, &s.is_hardened)),
+        GvkErrorMapping => (has(Feature::GvkMappingVariable), plain(field, &s.gvk_mapping)),
+        CopyResourcesDownstream => (has(Feature::CopyResourcesVariable), plain(field, &s.copy_resources)),
+        Tolerations => (true, entry(field, &s.tolerations, |list| compact(normalise::tolerations(list)))),
+        Affinity => (true, entry(field, &s.affinity, |affinity| compact(normalise::affinity(affinity)))),
+        Resources => (true, entry(field, &s.resources, |resources| compact(normalise::resources(resources)))),
+        Env => (true, entry(field, &s.env, env_summary)),
+        HostNetwork => (true, plain(field, &s.host_network)),
+        PriorityClass => (
+            true,
+            entry(field, &s.priority_class, |class| {
+                compact(class.as_ref().map(|it| normalise::priority(it.value, it.preemption_policy.as_deref())).into())
+            }),
+        ),
+        PodDisruptionBudget => (s.is_imported, entry(field, &s.disruption_budget, |budget| compact(json!(budget)))),
+        Part(_) => return None,
+    };
+    applies.then_some(described)
+}
+
+/// Changes whenever anything that the agent is given changes, and only then. FleetAgents store it.
+pub fn digest(settings: &Settings, described: &[Described], labels: &BTreeMap<String, String>) -> Digest {
+    let values: Vec<_> = described.iter().map(|setting| (setting.field.name(), &setting.value)).collect();
+    let labels = settings.is_imported.then_some(labels);
     Digest::of_json(&json!([values, settings.scope(), labels, settings.copied_pull_secrets().len()]))
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use base64::prelude::{BASE64_STANDARD, Engine as _};
+use k8s_openapi::api::core::v1::Secret;
 
-use crate::{digest::Digest, json::JsonExt};
+use crate::{api::SecretExt, digest::Digest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "kebab-case")]
@@ -24,8 +24,8 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// What a kubeconfig Secret or a bootstrap Secret names.
-    pub fn of_secret(secret: &serde_json::Value) -> Self {
-        Self { url: secret.secret_text("apiServerURL"), ca: secret.secret_text("apiServerCA") }
+    pub fn of_secret(secret: &Secret) -> Self {
+        Self { url: secret.entry("apiServerURL"), ca: secret.entry("apiServerCA") }
     }
 }
 
@@ -51,11 +51,9 @@ pub fn public_url(url: &str) -> String {
 
 /// The certificates of a PEM bundle, whatever their order, line breaks and comments.
 pub fn certificates(pem: &str) -> BTreeSet<Vec<u8>> {
-    let bodies = pem.split("-----BEGIN CERTIFICATE-----").skip(1);
-    bodies
-        .filter_map(|block| block.split_once("-----END CERTIFICATE-----"))
-        .filter_map(|(body, _)| BASE64_STANDARD.decode(body.split_ascii_whitespace().collect::<String>()).ok())
-        .collect()
+    // Go skips a block that is broken, so each is parsed alone.
+    let blocks = pem.match_indices("-----BEGIN CERTIFICATE-----").filter_map(|(at, _)| pem::parse(&pem[at..]).ok());
+    blocks.map(pem::Pem::into_contents).collect()
 }
 
 /// Stands in for a CA in reports, and when comparing. `none` if there is no CA.

@@ -1,92 +1,87 @@
 //! What Fleet's own agent management would do to an agent if it resumed now.
 
+use jiff::Timestamp;
+
 use super::{
+    agent_state::ChangeKind,
     bundle::LiveBundle,
-    compare::workload,
-    plan::{ChangeKind, Plan, Reason},
-    render,
-    resolve::{Inputs, Installation, resolve},
+    cluster_status::{self, Progress},
+    compare::template,
+    diff::Diff,
+    field::{Field, Part},
+    installation::Installation,
+    render::workload::workload,
+    resolve::{Origins, resolve},
     settings::{Settings, Source},
-    status::{self, Progress},
 };
 use crate::{
-    api::{Kind, cluster::Cluster},
+    api::{Cluster, Kind},
     fleet::{duration::GoDuration, hashes, tuning::Tuning, version::Feature},
-    json::JsonExt,
     problem::Problem,
 };
 
 /// `settings` are ours.
-pub fn plan(
+pub fn diff(
     installation: Installation,
     cluster: &Cluster,
     settings: &Settings,
     bundle: Option<&LiveBundle>,
-) -> Result<Plan, Problem> {
-    let mut plan = Plan::default();
-    let mut because = |kind, field, detail: &str| plan.reasons.push(Reason { kind, field, detail: detail.to_owned() });
+) -> Result<Diff, Problem> {
+    let mut diff = Diff::default();
     if settings.is_imported {
         for (field, detail) in causes_of_an_import(installation, cluster, settings) {
-            because(ChangeKind::Reregister, field, &format!("Fleet deletes and imports the agent again, as {detail}"));
+            diff.because(
+                ChangeKind::Reregister,
+                field,
+                format!("Fleet deletes and imports the agent again, as {detail}"),
+            );
         }
     }
 
     // Fleet knows nothing of our flags and policies.
     let installation = Installation { process: &Tuning::default(), ..installation };
-    let fleets = resolve(Inputs::new(installation, cluster, [None; 2]))?;
+    let fleets = resolve(Origins::new(installation, cluster, &Default::default()))?;
     let kind = if fleets.version.has(Feature::SplitContainers) { Kind::StatefulSet } else { Kind::Deployment };
     if let Some(bundled) = bundle.and_then(LiveBundle::workload).filter(|_| !installation.config.leave_bundles_alone) {
-        if bundled["kind"] != kind.name() {
-            because(ChangeKind::Rollout, "workload", &format!("Fleet {} makes it a {kind}", *fleets.version));
+        if bundled.kind != kind {
+            diff.because(ChangeKind::Rollout, Part::Workload, format!("Fleet {} makes it a {kind}", *fleets.version));
         }
-        for field in workload::differences(&render::workload(&fleets, kind), bundled).template {
-            because(ChangeKind::Rollout, field, "Fleet drops what its own settings do not have");
+        for field in template::differences(&workload(&fleets, kind), bundled).template {
+            diff.because(ChangeKind::Rollout, field, "Fleet drops what its own settings do not have");
         }
     }
-    Ok(plan)
+    Ok(diff)
 }
 
 fn causes_of_an_import(
     installation: Installation,
     cluster: &Cluster,
     settings: &Settings,
-) -> Vec<(&'static str, &'static str)> {
+) -> Vec<(Field, &'static str)> {
     let (config, status) = (installation.config, cluster.status());
-    let pending = status::patch(cluster, Progress::default(), jiff::Timestamp::now()).unwrap_or_default();
-    let is_flagged = [&status, &pending["status"]].iter().any(|status| status["agentConfigChanged"] == true);
-    let is_migrated =
-        ["agentMigrated", "agentNamespaceMigrated", "cattleNamespaceMigrated"].iter().all(|flag| status[flag] == true);
+    let is_flagged = cluster_status::wanted(cluster, Progress::default(), Timestamp::MIN).agent_config_changed;
+    let is_migrated = status.agent_migrated && status.agent_namespace_migrated && status.cattle_namespace_migrated;
 
     let overrides = |source| source == Source::Secret && settings.version.has(Feature::SecretAwareConfigCheck);
     let is_checked = !config.api_server_url.is_empty() || overrides(settings.url.source);
     let ca = hashes::api_server_ca(config.api_server_ca.as_ref().map(String::as_bytes));
-    let interval = status.text("/garbageCollectionInterval").parse().unwrap_or(GoDuration::ZERO);
+    let interval = status.garbage_collection_interval.parse().unwrap_or(GoDuration::ZERO);
     let differs = "the status differs from the ConfigMap";
+    if !is_migrated {
+        return vec![(Part::Agent.into(), "it is not recorded as imported")];
+    }
+    let is_served = status.agent_deployed_generation == Some(*settings.redeploy_generation);
+    let has_moved = settings.scope().is_empty() || status.agent.namespace == settings.scope();
+    let has_url = overrides(settings.url.source) || status.api_server_url == config.api_server_url;
+    let has_ca = overrides(settings.ca.source) || status.api_server_ca_hash == ca;
     let causes = [
-        (!is_migrated, "agent", "it is not recorded as imported"),
-        (is_flagged, "agentConfigChanged", "a change is not complete"),
-        (
-            is_migrated && status["agentDeployedGeneration"] != *settings.redeploy_generation,
-            "redeployAgentGeneration",
-            "that generation has not been served",
-        ),
-        (
-            is_migrated && !settings.scope().is_empty() && status.text("/agent/namespace") != settings.scope(),
-            "namespace",
-            "the agent has not moved yet",
-        ),
-        (
-            is_checked && !overrides(settings.url.source) && status.text("/apiServerURL") != config.api_server_url,
-            "apiServerURL",
-            differs,
-        ),
-        (is_checked && !overrides(settings.ca.source) && status.text("/apiServerCAHash") != ca, "apiServerCA", differs),
-        (is_checked && status.text("/agentTLSMode") != config.agent_tls_mode, "agentTLSMode", differs),
-        (is_checked && interval != *settings.garbage_collection_interval, "garbageCollectionInterval", differs),
+        (is_flagged, Part::AgentConfigChanged.into(), "a change is not complete"),
+        (!is_served, Field::RedeployAgentGeneration, "that generation has not been served"),
+        (!has_moved, Field::Namespace, "the agent has not moved yet"),
+        (is_checked && !has_url, Field::ApiServerUrl, differs),
+        (is_checked && !has_ca, Field::ApiServerCa, differs),
+        (is_checked && status.agent_tls_mode != config.agent_tls_mode, Field::AgentTlsMode, differs),
+        (is_checked && interval != *settings.garbage_collection_interval, Field::GarbageCollectionInterval, differs),
     ];
-    causes
-        .into_iter()
-        .filter(|(holds, field, _)| *holds && (is_migrated || *field == "agent"))
-        .map(|(_, field, why)| (field, why))
-        .collect()
+    causes.into_iter().filter_map(|(holds, field, why)| holds.then_some((field, why))).collect()
 }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::Pod;
 
-use super::observed::{LiveAgent, is_ready};
-use crate::{json::JsonExt, problem::printable};
+use super::snapshot::{LiveAgent, is_ready};
+use crate::{problem::printable, time};
 
 /// The agent's first check-in comes this long after its start, however short the interval.
 const FIRST_CHECK_IN: Duration = Duration::from_secs(15);
@@ -27,15 +27,30 @@ pub enum Health {
     PodCannotStart(String),
 }
 
-/// When an agent that was last heard from at `heard_at` counts as silent: after two missed check-ins.
-pub fn silent_at(heard_at: Timestamp, period: Duration) -> Timestamp {
-    heard_at.checked_add(period.saturating_mul(2) + period.min(FIRST_CHECK_IN)).unwrap_or(Timestamp::MAX)
+impl Health {
+    pub fn message(&self) -> &str {
+        match self {
+            Self::CheckingIn => "The agent checks in.",
+            Self::Registering => "Waiting for the agent to register and check in.",
+            Self::APIUnreachable => {
+                "The agent does not check in, and its cluster's API does not answer. Check that cluster."
+            }
+            Self::AgentSilent => {
+                "The agent has missed two check-ins. Read its log, and check its way to the management URL."
+            }
+            Self::PodCannotStart(why) => why,
+        }
+    }
 }
 
-/// What the last look at the cluster showed.
+/// When an agent that was last heard from at `heard_at` counts as silent: after two missed check-ins.
+pub fn silent_at(heard_at: Timestamp, period: Duration) -> Timestamp {
+    time::after(heard_at, period.saturating_mul(2) + period.min(FIRST_CHECK_IN))
+}
+
+/// What a snapshot shows of the agent.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Sighting {
-    pub is_unreachable: bool,
+pub struct ObservedHealth {
     pub pod_trouble: Option<String>,
     /// The agent has no credential, or has not checked in with the one it has.
     pub is_registering: bool,
@@ -46,12 +61,12 @@ pub struct Sighting {
 }
 
 /// `is_silent` is `None` for an agent that has never checked in.
-pub fn assess(sighting: &Sighting, is_silent: Option<bool>) -> Health {
-    match (&sighting.pod_trouble, is_silent) {
-        (_, Some(true)) if sighting.is_unreachable => Health::APIUnreachable,
+pub fn assess(observed: &ObservedHealth, is_unreachable: bool, is_silent: Option<bool>) -> Health {
+    match (&observed.pod_trouble, is_silent) {
+        (_, Some(true)) if is_unreachable => Health::APIUnreachable,
         (Some(trouble), _) => Health::PodCannotStart(trouble.clone()),
         (None, None) => Health::Registering,
-        (None, _) if sighting.is_registering => Health::Registering,
+        (None, _) if observed.is_registering => Health::Registering,
         (None, Some(true)) => Health::AgentSilent,
         (None, Some(false)) => Health::CheckingIn,
     }
@@ -60,23 +75,25 @@ pub fn assess(sighting: &Sighting, is_silent: Option<bool>) -> Health {
 /// Why a pod of the agent cannot start, in Kubernetes's own words.
 pub fn pod_trouble(agent: LiveAgent) -> Option<String> {
     let not_created = agent.workloads().find_map(|workload| {
-        let failure = find_condition(workload, "ReplicaFailure", "True")?;
+        let failure =
+            workload.status().conditions.into_iter().find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?;
         // The message names a pod with a random suffix, which would make every report differ.
-        let message = failure.text("/message");
-        Some((failure.text("/reason"), message.split_once(" is forbidden: ").map_or(message, |(_, why)| why)))
+        let why =
+            failure.message.map(|text| text.split_once(" is forbidden: ").map_or(&*text, |(_, why)| why).to_owned());
+        Some([failure.reason, why])
     });
-    let (reason, message) = agent.pods().filter(|pod| !is_ready(pod)).find_map(why_stuck).or(not_created)?;
+    let [reason, message] =
+        agent.pods().filter(|pod| !is_ready(pod)).find_map(why_stuck).or(not_created)?.map(Option::unwrap_or_default);
     Some(printable(format!("{reason}: {message}").trim_end_matches([':', ' ']), 600))
 }
 
-fn why_stuck(pod: &Value) -> Option<(&str, &str)> {
-    let containers = pod.items("/status/initContainerStatuses").iter().chain(pod.items("/status/containerStatuses"));
-    let mut waits = containers.map(|container| container.at("/state/waiting"));
-    let cause = waits.find(|wait| !ROUTINE_WAITS.contains(&wait.text("/reason")));
-    let cause = cause.or(find_condition(pod, "PodScheduled", "False"))?;
-    Some((cause.text("/reason"), cause.text("/message")))
-}
-
-fn find_condition<'a>(object: &'a Value, of_type: &str, status: &str) -> Option<&'a Value> {
-    object.items("/status/conditions").iter().find(|c| c["type"] == of_type && c["status"] == status)
+/// A reason and a message.
+fn why_stuck(pod: &Pod) -> Option<[Option<String>; 2]> {
+    let status = pod.status.clone()?;
+    let containers = status.init_container_statuses.into_iter().chain(status.container_statuses).flatten();
+    let mut waits = containers.filter_map(|container| container.state?.waiting);
+    let wait = waits.find(|wait| !ROUTINE_WAITS.contains(&wait.reason.as_deref().unwrap_or_default()));
+    let unscheduled =
+        status.conditions.into_iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
+    wait.map(|it| [it.reason, it.message]).or(unscheduled.map(|it| [it.reason, it.message]))
 }

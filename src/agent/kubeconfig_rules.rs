@@ -3,9 +3,13 @@
 //! Whoever can create a Cluster gets a cluster-admin agent wherever its kubeconfig leads. These rules
 //! keep the users of one workspace from another's clusters, and from the management cluster.
 
-use super::resolve::Installation;
+use arcstr::ArcStr;
+use jiff::Timestamp;
+
+use super::{endpoint::Endpoint, installation::Installation};
 use crate::{
     api::{Key, Kind},
+    digest::Digest,
     fleet::{keys, names},
     problem::{Cause, Problem},
 };
@@ -21,6 +25,45 @@ pub struct Audience<'a> {
     pub labelled: &'a str,
     /// The workspace in the status of its owner, if that is one of Rancher's provisioning Clusters.
     pub provisioned: &'a str,
+}
+
+/// What is kept of a kubeconfig Secret between reconciles. The credentials are read again for each check.
+#[derive(Clone)]
+pub struct SecretSummary {
+    pub key: Key,
+    pub revision: u64,
+    pub created: Timestamp,
+    /// One of Rancher's provisioning Clusters owns it.
+    pub is_ranchers: bool,
+    /// The management URL and CA. Rancher puts the same into every Secret.
+    pub endpoint: [ArcStr; 2],
+    /// The two parts of its [`Audience`].
+    pub audience: [ArcStr; 2],
+    /// A digest of the server's URL.
+    pub server: Result<Digest, Box<Problem>>,
+}
+
+impl SecretSummary {
+    pub fn endpoint(&self) -> Endpoint {
+        let [url, ca] = self.endpoint.each_ref().map(ArcStr::to_string);
+        Endpoint { url, ca }
+    }
+
+    pub fn has_endpoint(&self) -> bool {
+        self.endpoint.iter().any(|part| !part.trim().is_empty())
+    }
+
+    /// Whether the Secret needs no new read. We do not watch Rancher's Clusters, so a refusal is never final.
+    pub fn is_current(&self, cluster: &Key, key: &Key, revision: u64, installation: &Installation) -> bool {
+        let is_refused = || self.check(cluster, installation).is_err_and(|it| it.cause == Cause::SecretNotAllowed);
+        (&self.key, self.revision) == (key, revision) && !(self.is_ranchers && is_refused())
+    }
+
+    pub fn check(&self, cluster: &Key, installation: &Installation) -> Result<(), Problem> {
+        let [labelled, provisioned] = &self.audience;
+        check_reference(cluster, &self.key, Audience { labelled, provisioned }, installation)?;
+        self.server.as_ref().map(drop).map_err(|problem| (**problem).clone())
+    }
 }
 
 fn is_fleets_own(namespace: &str, installation: &Installation) -> bool {

@@ -1,18 +1,24 @@
-//! The pure core: `resolve` chooses the settings, `render` builds the objects, `plan` decides the change.
+//! The pure steps of a reconcile: `resolve`, `render`, `diff`, `gate`, `plan` and `report`.
 //!
 //! The controller and every command go through these same steps. Nothing else compares.
 
-pub mod admitted;
+pub mod agent_state;
 pub mod bundle;
+pub mod check;
+pub mod cluster_status;
 pub mod compare;
 pub mod describe;
+pub mod diff;
 pub mod endpoint;
+pub mod field;
+pub mod gate;
+pub mod given;
 pub mod hand_back;
 pub mod health;
+pub mod inputs;
+pub mod installation;
 pub mod kubeconfig_rules;
-pub mod observed;
 pub mod ownership;
-pub mod pacing;
 pub mod plan;
 pub mod probe_pod;
 pub mod rancher;
@@ -20,9 +26,10 @@ pub mod render;
 pub mod report;
 pub mod resolve;
 pub mod settings;
+pub mod snapshot;
 pub mod state;
-pub mod status;
 pub mod unknown_version;
+pub mod workload;
 
 #[cfg(test)]
 mod tests;

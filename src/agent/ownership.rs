@@ -4,19 +4,18 @@
 //! hands once at most: a Cluster that never had it takes it, as after a restore, and one that has
 //! lost it leaves it alone until someone raises `redeployAgentGeneration`.
 //!
-//! The other manager may be plain Fleet, which leaves no mark of its own. So the main witness is the
+//! The other manager may be plain Fleet, which leaves no mark of its own. So the main evidence is the
 //! agent's credential: who issued it, and where it leads.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
     endpoint::{normalised_url, public_url},
-    observed::{Access, LiveAgent, Observed},
+    snapshot::{Access, LiveAgent, Snapshot},
     state::{self, Move},
 };
 use crate::{
-    api::{Key, Kind, fleet_agent::TakenOver},
-    json::JsonExt,
+    api::{Key, Kind, ObjectExt, fleet_agent::TakenOver},
     problem::{Cause, Problem, printable},
 };
 
@@ -45,7 +44,7 @@ pub struct Claim<'a> {
     pub is_changing: bool,
     /// The agent's last check-in here, by its own cluster's clock.
     pub last_seen: Option<Timestamp>,
-    /// An earlier look found the agent taken.
+    /// An earlier check found the agent taken.
     pub taken_over: Option<&'a TakenOver>,
 }
 
@@ -61,9 +60,8 @@ pub enum Ownership {
 }
 
 /// The agents whose owner matters: those that run, wherever a namespace move has left them.
-pub fn agents_to_judge<'a>(live: &'a Observed, namespace: &'a str) -> Vec<LiveAgent<'a>> {
-    let all = std::iter::once(live.agent(namespace)).chain(live.formers());
-    let running: Vec<LiveAgent> = all.filter(LiveAgent::is_running).collect();
+pub fn agents_to_judge<'a>(live: &'a Snapshot, namespace: &'a str) -> Vec<LiveAgent<'a>> {
+    let running: Vec<LiveAgent> = live.agents(namespace).filter(LiveAgent::is_running).collect();
     if running.is_empty() { vec![live.agent(namespace)] } else { running }
 }
 
@@ -72,8 +70,7 @@ pub fn judge(agent: LiveAgent, is_access_ours: bool, claim: &Claim) -> Ownership
     let owner = agent.state().owner;
     let is_marked_ours = owner == Some(state::owner_mark(claim.cluster_uid));
     let is_marked_theirs = owner.is_some() && !is_marked_ours;
-    let config = agent.config();
-    let has_their_client_id = claim.is_settled && !["", claim.client_id].contains(&config.text("/clientID"));
+    let has_their_client_id = claim.is_settled && !["", claim.client_id].contains(&&*agent.config().client_id);
 
     if is_access_ours {
         // Another operator writes the ConfigMap first, and takes our credential away last.
@@ -106,7 +103,7 @@ pub fn judge(agent: LiveAgent, is_access_ours: bool, claim: &Claim) -> Ownership
 /// Whether the recorded move is to the endpoint that the agent has.
 fn is_on_its_way(agent: LiveAgent, access: &Access) -> bool {
     let (state, config) = (agent.state(), agent.config());
-    let here = Move::destination(&access.endpoint.url, &state.ca.unwrap_or_default(), config.text("/agentTLSMode"));
+    let here = Move::destination(&access.endpoint.url, &state.ca.unwrap_or_default(), &config.tls_mode);
     state.r#move.is_some_and(|record| record.to == here.to_string())
 }
 
@@ -125,8 +122,7 @@ impl Claim<'_> {
             _ => !known.contains(&Some(self.generation)),
         };
         // It has been ours since it had that credential, so its cluster or ours is back from a backup.
-        let stored =
-            theirs.filter(|it| it.cluster.is_some()).and_then(|it| it.secret.time("/metadata/creationTimestamp"));
+        let stored = theirs.filter(|it| it.cluster.is_some()).map(|it| it.secret.created());
         let is_from_the_past =
             stored.zip(self.last_seen).is_some_and(|(stored, seen)| seen.duration_since(stored) > OVERLAP);
         if may_take || is_from_the_past { Ownership::ToTake(url) } else { Ownership::Lost(url) }
@@ -166,10 +162,11 @@ pub fn occupied(cluster: &Key, namespace: &str, holder: &Key) -> Problem {
 mod tests {
     use std::sync::LazyLock;
 
+    use k8s_openapi::api::core::v1::ConfigMap;
     use serde_json::json;
 
     use super::{Ownership::*, *};
-    use crate::{agent::state::State, json};
+    use crate::{agent::state::State, api::secret};
 
     const HERE: &str = "https://localhost:1";
     const THERE: &str = "https://localhost:2";
@@ -203,18 +200,15 @@ mod tests {
     }
 
     /// An agent with a credential for `url`, or with none.
-    fn live(url: Option<&str>, client_id: &str, state: State) -> Observed {
-        let (mut live, key) = (Observed::default(), Key::new("agent", "fleet-agent"));
+    fn live(url: Option<&str>, client_id: &str, state: State) -> Snapshot {
+        let (mut live, key) = (Snapshot::default(), Key::new("agent", "fleet-agent"));
         let config = json!({"clientID": client_id, "agentTLSMode": "strict"}).to_string();
-        let mut config_map = Kind::ConfigMap.object(&key, json!({"data": {"config": config}}));
-        state.write_to(&mut config_map);
-        live.insert(config_map);
+        let data = Some([("config".to_owned(), config)].into());
+        live.insert(state.written_to(ConfigMap { metadata: key.metadata(), data, ..ConfigMap::default() }));
         if let Some(url) = url {
             let kubeconfig = json!({"clusters": [{"cluster": {"server": url}}]}).to_string();
-            let data =
-                json::secret_data([("kubeconfig", &*kubeconfig), ("clusterNamespace", "ws"), ("clusterName", "edge")]);
-            let metadata = json!({"creationTimestamp": Timestamp::UNIX_EPOCH});
-            live.insert(Kind::Secret.object(&key, json!({"metadata": metadata, "data": data})));
+            let entries = [("kubeconfig", &*kubeconfig), ("clusterNamespace", "ws"), ("clusterName", "edge")];
+            live.insert(secret::new(&key, "Opaque", entries));
         }
         live
     }
@@ -280,7 +274,7 @@ mod tests {
     #[test]
     fn a_lost_agent_stays_lost_when_its_objects_go_and_one_raise_takes_it_back_once() {
         let taken = TakenOver { api_server_url: THERE.into(), redeploy_agent_generation: 0 };
-        let (nothing, claim) = (Observed::default(), Claim { taken_over: Some(&taken), ..veteran() });
+        let (nothing, claim) = (Snapshot::default(), Claim { taken_over: Some(&taken), ..veteran() });
         let owner = |claim: Claim| judge(nothing.agent("agent"), false, &claim);
         assert_eq!((owner(veteran()), owner(claim)), (Ours, Lost(THERE.into())));
         assert_eq!(owner(Claim { generation: 1, ..claim }), ToTake(THERE.into()));

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    api::cluster::Cluster,
+    api::{Cluster, ObjectExt},
     fleet::{config::Config, names},
 };
 
@@ -15,7 +15,7 @@ const SECOND_WRITE: SignedDuration = SignedDuration::from_secs(30);
 const RANCHERS_SECOND_WRITE: SignedDuration = SignedDuration::from_mins(10);
 
 pub fn is_ranchers(cluster: &Cluster) -> bool {
-    cluster.labels.contains_key(CLUSTER_LABEL)
+    cluster.label(CLUSTER_LABEL).is_some()
 }
 
 /// Whether it is the Cluster through which the management cluster manages itself.

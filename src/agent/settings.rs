@@ -2,13 +2,18 @@
 
 use std::{collections::BTreeMap, ops::Deref, time::Duration};
 
+use k8s_openapi::api::policy::v1::PodDisruptionBudgetSpec;
 use serde_json::Value;
 
-use super::endpoint::TlsMode;
+use super::{
+    endpoint::{Endpoint, TlsMode, ca_digest},
+    state::Move,
+    workload,
+};
 use crate::{
-    api::Key,
+    api::{Key, cluster::Priority},
+    digest::Digest,
     fleet::{duration::GoDuration, version::Version},
-    json::JsonExt,
     problem::Problem,
 };
 
@@ -112,9 +117,9 @@ pub struct Settings {
     pub resources: Sourced<Value>,
     pub env: Sourced<Value>,
     pub host_network: Sourced<bool>,
-    pub priority_class: Sourced<Value>,
-    /// `minAvailable` or `maxUnavailable`, as in a PodDisruptionBudget.
-    pub disruption_budget: Sourced<Value>,
+    pub priority_class: Sourced<Option<Priority>>,
+    /// `minAvailable` or `maxUnavailable`.
+    pub disruption_budget: Sourced<Option<PodDisruptionBudgetSpec>>,
 
     pub notes: Vec<String>,
     /// Set if we do not know the ConfigMap's Fleet, so that the image and version are the last known ones.
@@ -125,6 +130,16 @@ impl Settings {
     /// `spec.agentNamespace` as typed, which the agent uses to tell its objects from another agent's.
     pub fn scope(&self) -> &str {
         if self.namespace.source == Source::Cluster { &self.namespace } else { "" }
+    }
+
+    /// Rancher blanks the URL during upgrades. That is "not known yet", so the agent keeps the URL and CA that it has.
+    pub fn hold_endpoint(&mut self, deployed: Option<&Endpoint>) {
+        let held = |value: Option<&String>| Sourced::first([(Source::Deployed, value.cloned())], String::new());
+        (self.url, self.ca) = (held(deployed.map(|it| &it.url)), held(deployed.map(|it| &it.ca)));
+    }
+
+    pub fn endpoint_digest(&self) -> Digest {
+        Move::destination(&self.url, &ca_digest(&self.ca), &self.tls_mode.to_string())
     }
 
     pub fn key(&self, name: &str) -> Key {
@@ -138,12 +153,17 @@ impl Settings {
 
     /// How often the agent really checks in, which a Cluster's own variable can override.
     pub fn checkin_period(&self) -> Duration {
-        let own = self.env.items("").iter().rfind(|variable| variable["name"] == "CHECKIN_INTERVAL");
-        let interval = own.and_then(|variable| variable.text("/value").parse().ok());
+        let own = workload::variables(&self.env).rfind(|(name, _)| *name == "CHECKIN_INTERVAL");
+        let interval = own.and_then(|(_, value)| value.parse().ok());
         effective_interval(interval.unwrap_or(*self.checkin_interval)).positive().unwrap_or_default()
     }
 }
 
 pub fn effective_interval(interval: GoDuration) -> GoDuration {
     if interval > GoDuration::ZERO { interval } else { DEFAULT_INTERVAL }
+}
+
+/// A text as a candidate for [`Sourced::first`]. A blank one is not given.
+pub fn text(value: &str) -> Option<String> {
+    (!value.trim().is_empty()).then(|| value.to_owned())
 }

@@ -2,11 +2,12 @@
 //!
 //! This is stored data: later releases must read it, so fields may be added but never changed.
 
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::endpoint::normalised_url;
-use crate::{digest::Digest, fleet::names, json::JsonExt};
+use crate::{api::ObjectExt, digest::Digest, fleet::names};
 
 pub const ANNOTATION: &str = "fleet-agent-operator.io/state";
 const VERSION: u32 = 1;
@@ -27,7 +28,7 @@ pub struct State {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub namespaces: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub step: Option<Step>,
+    pub step: Option<Restart>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub r#move: Option<Move>,
     /// The [`owner_mark`] of the Cluster that last wrote the ConfigMap.
@@ -67,7 +68,7 @@ impl Move {
 /// there is no write to mark it done, and a crash can neither lose it nor repeat it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Step {
+pub struct Restart {
     /// The UIDs of the pods to replace.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<String>,
@@ -81,16 +82,17 @@ pub struct Step {
 
 impl State {
     /// An annotation that is missing or unreadable says nothing, and so causes nothing.
-    pub fn of(config_map: &Value) -> Self {
-        let mut state: Self = serde_json::from_str(config_map.annotation(ANNOTATION)).unwrap_or_default();
+    pub fn of(config_map: &ConfigMap) -> Self {
+        let mut state: Self =
+            config_map.annotation(ANNOTATION).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         state.namespaces.retain(|namespace| names::is_dns_label(namespace));
         state.namespaces.truncate(MAX_OTHER_NAMESPACES);
         state
     }
 
-    pub fn write_to(&self, config_map: &mut Value) {
+    pub fn written_to(&self, config_map: ConfigMap) -> ConfigMap {
         let text = serde_json::to_string(&Self { version: VERSION, ..self.clone() }).unwrap_or_default();
-        crate::json::set_path(config_map, &["metadata", "annotations", ANNOTATION], text.into());
+        config_map.with_annotation(ANNOTATION, &text)
     }
 }
 
@@ -101,11 +103,9 @@ mod tests {
     #[test]
     fn the_first_format_reads_and_writes_unchanged() {
         let stored = r#"{"version":1,"generation":3,"ca":"none","namespaces":["old"],"step":{"pods":["p"],"template":"t","credential":"c"}}"#;
-        let config_map = json!({"metadata": {"annotations": {ANNOTATION: stored}}});
+        let config_map = ConfigMap::default().with_annotation(ANNOTATION, stored);
         let state = State::of(&config_map);
         assert_eq!(state.generation, Some(3));
-        let mut rewritten = json!({});
-        state.write_to(&mut rewritten);
-        assert_eq!(rewritten, config_map);
+        assert_eq!(state.written_to(ConfigMap::default()), config_map);
     }
 }

@@ -1,6 +1,6 @@
 //! AgentPolicy: optional defaults and rules for the agents of one workspace, or of the whole fleet.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::core::v1::{Affinity, EnvVar, ResourceRequirements, Toleration},
@@ -9,27 +9,22 @@ use k8s_openapi::{
 use kube::{CustomResource, core::Selector};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{Key, Kind, RawObject};
+use super::{
+    custom::{Custom, Spec},
+    key::Key,
+    kind::Kind,
+    object::ObjectExt,
+};
 use crate::{
-    fleet::{
-        duration::GoDuration,
-        gojson::{self, Field, Presence::IfSet, Type},
-        schemas,
-    },
+    fleet::{duration::GoDuration, gojson, schemas},
     problem::{Cause, Problem},
 };
 
 /// The only name that a policy can have, so that a namespace has at most one.
 pub const NAME: &str = "default";
 const DURATION: &str = r"^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$";
-const DEFAULTS: Type = Type::Struct(&[
-    Field("tolerations", IfSet, &schemas::TOLERATIONS),
-    Field("affinity", IfSet, &schemas::AFFINITY),
-    Field("resources", IfSet, &schemas::RESOURCES),
-    Field("env", IfSet, &schemas::ENV),
-]);
 
 /// Each field of a workspace's policy wins over the same field of the one in Fleet's system namespace.
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -40,6 +35,7 @@ const DEFAULTS: Type = Type::Struct(&[
     namespaced,
     status = "AgentPolicyStatus",
     category = "fleet",
+    validation = Rule::new(format!("self.metadata.name == '{NAME}'")).message(format!("an AgentPolicy must be named {NAME}").as_str()),
     doc = "Defaults and rules for the agents of its workspace, or of all if it is in Fleet's system namespace.",
     printcolumn = r#"{"name":"Accepted","type":"string","jsonPath":".status.conditions[?(@.type==\"Accepted\")].status"}"#,
     printcolumn = r#"{"name":"Rollout","type":"string","jsonPath":".status.rollout.phase"}"#,
@@ -129,8 +125,11 @@ pub struct Policy {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rules {
-    /// `tolerations`, `affinity`, `resources` and `env`, in the form that a Cluster's have.
-    pub defaults: Value,
+    // These four are in the form that a Cluster's have.
+    pub tolerations: Option<Value>,
+    pub affinity: Option<Value>,
+    pub resources: Option<Value>,
+    pub env: Option<Value>,
     pub hardened: Option<bool>,
     pub holds_restarts: Option<bool>,
     pub pace: Option<Pace>,
@@ -148,18 +147,59 @@ pub struct Pace {
     pub is_paused: bool,
 }
 
-impl Policy {
-    pub fn from_raw(raw: &RawObject) -> Self {
-        let key = raw.key();
+/// The spec before it is checked, so that an invalid one can be reported.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct StoredSpec(Map<String, Value>);
+
+impl Spec for StoredSpec {
+    const KIND: Kind = Kind::AgentPolicy;
+}
+
+pub type StoredPolicy = Custom<StoredSpec, AgentPolicyStatus>;
+
+impl From<StoredPolicy> for Policy {
+    fn from(stored: StoredPolicy) -> Self {
+        let (id, uid, generation) = (stored.id(), stored.uid().into(), stored.generation());
         let remedy = "Correct that field. Its agents are left as they are until then.";
-        let invalid = |fault| Problem::new(Cause::InvalidPolicy, Kind::AgentPolicy.id(&key), fault, remedy);
-        Self {
-            uid: raw.uid().into(),
-            generation: raw.metadata.generation.unwrap_or_default(),
-            rules: rules(&RawObject::json(&raw.spec)).map_err(invalid),
-            status: RawObject::lenient(&raw.status),
-            key,
-        }
+        let rules = rules(stored.spec.0).map_err(|fault| Problem::new(Cause::InvalidPolicy, &id, fault, remedy));
+        Self { key: id.key, uid, generation, rules, status: stored.status }
+    }
+}
+
+/// The policies that apply to one Cluster: its workspace's, then the system namespace's.
+#[derive(Default)]
+pub struct PolicySet(pub [Option<Arc<Policy>>; 2]);
+
+impl PolicySet {
+    pub fn for_cluster(cluster: &Key, system_namespace: &str, find: impl Fn(&Key) -> Option<Arc<Policy>>) -> Self {
+        Self([cluster.namespace(), system_namespace].map(|namespace| find(&Key::new(namespace, NAME))))
+    }
+
+    /// Fails if one of them is invalid.
+    pub fn checked(self) -> Result<Self, Problem> {
+        self.0.iter().flatten().try_for_each(|policy| policy.rules.as_ref().map(drop).map_err(Problem::clone))?;
+        Ok(self)
+    }
+
+    /// What each of the two says.
+    pub fn each<T>(&self, pick: impl Fn(&Rules) -> Option<T>) -> [Option<T>; 2] {
+        self.0.each_ref().map(|policy| pick(policy.as_ref()?.rules.as_ref().ok()?))
+    }
+
+    /// What the first says that has a say.
+    pub fn rule<T>(&self, pick: impl Fn(&Rules) -> Option<T>) -> Option<T> {
+        self.each(pick).into_iter().flatten().next()
+    }
+
+    /// The policy that paces the Cluster's rollouts.
+    pub fn pacer(&self) -> Option<&Policy> {
+        self.0.iter().flatten().map(Arc::as_ref).find(|policy| policy.pace().is_some())
+    }
+}
+
+impl Policy {
+    pub fn pace(&self) -> Option<&Pace> {
+        self.rules.as_ref().ok()?.pace.as_ref()
     }
 }
 
@@ -169,10 +209,13 @@ fn duration(field: &str, text: Option<String>) -> Result<Option<Duration>, Strin
     Ok(parsed.map(|duration| duration.positive().unwrap_or_default()))
 }
 
-fn rules(spec: &Value) -> Result<Rules, String> {
-    let mut rest = spec.as_object().cloned().unwrap_or_default();
-    let defaults: Value =
-        ["tolerations", "affinity", "resources", "env"].map(|field| (field, rest.remove(field))).into_iter().collect();
+fn rules(mut rest: Map<String, Value>) -> Result<Rules, String> {
+    let mut default = |field: &str, of| {
+        let canonical = rest.remove(field).map(|value| gojson::canonical(&value, of)).transpose();
+        canonical.map_err(|error| error.under(&format!("spec.{field}")).to_string())
+    };
+    let (tolerations, env) = (default("tolerations", &schemas::TOLERATIONS)?, default("env", &schemas::ENV)?);
+    let (affinity, resources) = (default("affinity", &schemas::AFFINITY)?, default("resources", &schemas::RESOURCES)?);
     let spec: AgentPolicySpec = serde_path_to_error::deserialize(Value::from(rest))
         .map_err(|error| format!("spec.{} has the wrong type", error.path()))?;
     let pace = |rollout: RolloutSpec| {
@@ -187,7 +230,10 @@ fn rules(spec: &Value) -> Result<Rules, String> {
         })
     };
     Ok(Rules {
-        defaults: gojson::canonical(&defaults, &DEFAULTS).map_err(|error| error.under("spec").to_string())?,
+        tolerations,
+        affinity,
+        resources,
+        env,
         hardened: spec.hardened,
         holds_restarts: spec.hold_restarts,
         pace: spec.rollout.map(pace).transpose()?,

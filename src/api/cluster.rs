@@ -1,24 +1,26 @@
 //! Fleet's Cluster.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::time::Instant;
 
-use arcstr::ArcStr;
 use jiff::Timestamp;
+use kube::{Resource, api::ObjectMeta};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Key, Kind, RawObject, pool};
-use crate::{
-    fleet::{
-        gojson::{self, Field, Presence::IfNotEmpty, Presence::IfSet, Type},
-        keys, names,
-        objectset::Owner,
-        schemas,
-    },
-    json::JsonExt,
+use super::{
+    custom::{self, Custom, Spec, lenient},
+    key::Key,
+    kind::Kind,
+    object::ObjectExt,
+    write::Write,
+};
+use crate::fleet::{
+    gojson::{self, Field, Presence::IfNotEmpty, Presence::IfSet, Type},
+    keys, names, schemas,
 };
 
 pub const HOLD_ANNOTATION: &str = "fleet-agent-operator.io/hold";
-pub const REPAIR_ANNOTATION: &str = "fleet-agent-operator.io/repair";
+const REPAIR_ANNOTATION: &str = "fleet-agent-operator.io/repair";
 const FINALIZER: &str = "fleet-agent-operator.io/remove-agent";
 
 /// The fields of the spec that concern the agent.
@@ -39,33 +41,135 @@ pub const SPEC_FIELDS: &[Field] = &[
     Field("agentSchedulingCustomization", IfSet, &schemas::SCHEDULING),
 ];
 
-/// Status fields that Fleet's main controller owns. They are most of a Cluster's size.
-const FOREIGN_STATUS: [&str; 3] = ["summary", "resourceCounts", "display"];
+/// [`SPEC_FIELDS`], once Go would have accepted them. What goes into the workload stays JSON.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterSpec {
+    pub agent_namespace: String,
+    #[serde(rename = "privateRepoURL")]
+    pub private_repo_url: String,
+    pub redeploy_agent_generation: Option<i64>,
+    pub paused: bool,
+    pub host_network: Option<bool>,
+    pub agent_env_vars: Option<Value>,
+    pub agent_tolerations: Option<Value>,
+    pub agent_affinity: Option<Value>,
+    pub agent_resources: Option<Value>,
+    pub agent_pull_secrets: Option<Vec<k8s_openapi::api::core::v1::LocalObjectReference>>,
+    pub agent_scheduling_customization: Option<Scheduling>,
+}
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Scheduling {
+    pub priority_class: Option<Priority>,
+    pub pod_disruption_budget: Option<Budget>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Priority {
+    pub value: i64,
+    pub preemption_policy: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Budget {
+    pub min_available: String,
+    pub max_unavailable: String,
+}
+
+/// The fields of the status that agent management writes. Those of Fleet's main controller are most of a
+/// Cluster's size, and are not kept.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterStatus {
+    /// Empty until it is assigned. The agent can write it, so it is only a claim.
+    pub namespace: String,
+    #[serde(deserialize_with = "lenient")]
+    pub agent: AgentStatus,
+    #[serde(deserialize_with = "lenient")]
+    pub conditions: Vec<FleetCondition>,
+    pub agent_deployed_generation: Option<i64>,
+    pub agent_config_changed: bool,
+    pub agent_migrated: bool,
+    pub agent_namespace_migrated: bool,
+    pub cattle_namespace_migrated: bool,
+    #[serde(rename = "apiServerURL")]
+    pub api_server_url: String,
+    #[serde(rename = "apiServerCAHash")]
+    pub api_server_ca_hash: String,
+    #[serde(rename = "agentTLSMode")]
+    pub agent_tls_mode: String,
+    pub garbage_collection_interval: String,
+    pub agent_env_vars_hash: String,
+    pub agent_tolerations_hash: String,
+    pub agent_affinity_hash: String,
+    pub agent_resources_hash: String,
+    pub agent_scheduling_customization_hash: String,
+    #[serde(rename = "agentPrivateRepoURL")]
+    pub agent_private_repo_url: String,
+    pub agent_host_network: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AgentStatus {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    #[serde(deserialize_with = "lenient", skip_serializing_if = "Option::is_none")]
+    pub last_seen: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct FleetCondition {
+    #[serde(deserialize_with = "lenient")]
+    pub r#type: String,
+    #[serde(deserialize_with = "lenient")]
+    pub status: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// The list is patched whole, so other controllers' conditions must keep every field.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+impl ClusterStatus {
+    /// As Go writes it, which leaves out what is empty.
+    pub fn to_json(&self) -> Value {
+        let mut fields = json!(self);
+        fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !crate::json::is_empty(value)));
+        fields
+    }
+}
+
+/// A Cluster as the cache keeps it.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Stored)]
+#[serde(from = "Stored")]
 pub struct Cluster {
+    pub metadata: ObjectMeta,
     pub key: Key,
-    pub uid: ArcStr,
-    pub revision: u64,
-    pub generation: i64,
-    pub created: Timestamp,
-    pub deleted: Option<Timestamp>,
-    pub is_deleting: bool,
-    pub has_our_finalizer: bool,
-    pub is_held: bool,
-    pub has_repairs_off: bool,
-    pub labels: BTreeMap<String, String>,
-    /// The token that a self-registered Cluster is bound to.
-    pub registered_token: Option<ArcStr>,
-    pub client_id: ArcStr,
+    pub client_id: String,
     /// Set for imported Clusters, absent for self-registered ones.
     pub kubeconfig_secret: Option<Key>,
-    /// `status.namespace`, empty until it is assigned. The agent can write it, so it is only a claim.
-    pub namespace: Box<str>,
     pub check_in: Option<CheckIn>,
-    // Compact JSON, which takes a tenth of the memory of a parsed tree.
+    /// The `namespace` of the status.
+    pub claimed_namespace: Box<str>,
+    // Compact JSON, which takes a fraction of the memory of the parsed form.
     spec: Result<Box<str>, Box<str>>,
     status: Box<str>,
+}
+
+type Stored = Custom<StoredSpec, ClusterStatus>;
+
+#[derive(Default, Deserialize)]
+pub struct StoredSpec(Map<String, Value>);
+
+impl Spec for StoredSpec {
+    const KIND: Kind = Kind::Cluster;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,17 +178,8 @@ pub struct CheckIn {
     pub last_seen: Timestamp,
     /// By our clock, if we were watching when it arrived.
     pub witnessed: Option<Instant>,
+    /// The `last_seen` that was witnessed.
     latest: Timestamp,
-}
-
-/// The write that puts our finalizer on a live Cluster or takes it off, if one is needed.
-pub fn set_finalizer(live: &Value, is_wanted: bool) -> Option<super::Write> {
-    let (ours, mut list): (Vec<Value>, _) =
-        live.items("/metadata/finalizers").iter().cloned().partition(|name| name == FINALIZER);
-    list.extend(is_wanted.then(|| FINALIZER.into()));
-    let mut wanted = live.clone();
-    crate::json::set(&mut wanted, "/metadata/finalizers", list.into());
-    super::Write::change(live, &wanted).filter(|_| ours.is_empty() == is_wanted)
 }
 
 impl CheckIn {
@@ -94,61 +189,94 @@ impl CheckIn {
     }
 }
 
-impl Cluster {
-    pub fn from_raw(raw: &RawObject, previous: Option<&Self>) -> Self {
-        let key = raw.key();
-        let spec = RawObject::json(&raw.spec);
-        let mut status = RawObject::json(&raw.status);
-        if let Value::Object(fields) = &mut status {
-            fields.retain(|name, _| !FOREIGN_STATUS.contains(&name.as_str()));
-        }
-        let previous = previous.filter(|old| *old.uid == *raw.uid());
-        let check_in = status.time("/agent/lastSeen").map(|last_seen| match previous.and_then(|old| old.check_in) {
-            // Fleet's main controller can write an old check-in back.
-            Some(old) if last_seen <= old.last_seen || last_seen == old.latest => CheckIn { last_seen, ..old },
-            _ => CheckIn { last_seen, witnessed: previous.map(|_| Instant::now()), latest: last_seen },
-        });
-        let secret_namespace = Some(spec.text("/kubeConfigSecretNamespace")).filter(|name| !name.is_empty());
-        let kubeconfig_secret = Some(spec.text("/kubeConfigSecret"))
-            .filter(|name| !name.is_empty())
-            .map(|name| Key::new(secret_namespace.unwrap_or(key.namespace()), name).shared());
-        let known: Map<String, Value> =
-            SPEC_FIELDS.iter().map(|field| (field.0.to_owned(), spec[field.0].clone())).collect();
-        let canonical = gojson::canonical(&known.into(), &Type::Struct(SPEC_FIELDS));
+impl From<Stored> for Cluster {
+    fn from(stored: Stored) -> Self {
+        let key = stored.key().shared();
+        let Custom { metadata, spec: StoredSpec(mut spec), status } = stored;
+        spec.retain(|name, _| SPEC_FIELDS.iter().any(|field| field.0 == name));
+        // These three are needed even if the rest of the spec is invalid.
+        let [client_id, secret, secret_namespace] = ["clientID", "kubeConfigSecret", "kubeConfigSecretNamespace"]
+            .map(|field| spec.get(field).and_then(Value::as_str).filter(|text| !text.is_empty()));
         Self {
-            uid: pool::shared(raw.uid()),
-            revision: raw.revision(),
-            generation: raw.metadata.generation.unwrap_or_default(),
-            created: raw.created(),
-            deleted: raw.metadata.deletion_timestamp.as_ref().map(|time| time.0),
-            is_deleting: raw.is_deleting(),
-            has_our_finalizer: raw.metadata.finalizers.iter().flatten().any(|name| name == FINALIZER),
-            is_held: raw.annotation(HOLD_ANNOTATION) == Some("true"),
-            has_repairs_off: raw.annotation(REPAIR_ANNOTATION) == Some("false"),
-            labels: raw.metadata.labels.clone().unwrap_or_default(),
-            registered_token: raw.annotation(keys::REGISTERED_TOKEN).map(pool::shared),
-            client_id: pool::shared(spec.text("/clientID")),
-            kubeconfig_secret,
-            namespace: status.text("/namespace").into(),
-            check_in,
-            spec: canonical.map(|spec| spec.to_string().into()).map_err(|e| e.under("spec").to_string().into()),
-            status: status.to_string().into(),
+            metadata: custom::slim(metadata, &[HOLD_ANNOTATION, REPAIR_ANNOTATION, keys::REGISTERED_TOKEN]),
+            client_id: client_id.unwrap_or_default().to_owned(),
+            kubeconfig_secret: secret.map(|name| Key::new(secret_namespace.unwrap_or(key.namespace()), name).shared()),
+            check_in: status.agent.last_seen.map(|last_seen| CheckIn { last_seen, witnessed: None, latest: last_seen }),
+            claimed_namespace: status.namespace.as_str().into(),
+            spec: match gojson::canonical(&spec.into(), &Type::Struct(SPEC_FIELDS)) {
+                Ok(spec) => Ok(spec.to_string().into()),
+                Err(error) => Err(error.under("spec").to_string().into()),
+            },
+            status: status.to_json().to_string().into(),
             key,
         }
     }
+}
 
-    /// The spec as Go would decode it, or the field that does not decode.
-    pub fn spec(&self) -> Result<Value, &str> {
-        self.spec.as_deref().map(|text| serde_json::from_str(text).unwrap_or_default()).map_err(|error| &**error)
+impl Cluster {
+    /// Notes by our own clock when a new check-in has arrived.
+    pub fn carry_over(&mut self, old: &Self) {
+        let Some(new) = self.check_in.filter(|_| self.uid() == old.uid()) else { return };
+        self.check_in = Some(match old.check_in {
+            // Fleet's main controller can write an old check-in back.
+            Some(old) if new.last_seen <= old.last_seen || new.last_seen == old.latest => {
+                CheckIn { last_seen: new.last_seen, ..old }
+            }
+            _ => CheckIn { witnessed: Some(Instant::now()), ..new },
+        });
     }
 
-    pub fn status(&self) -> Value {
+    /// The spec as Go would decode it, or the field that does not decode.
+    pub fn spec(&self) -> Result<ClusterSpec, &str> {
+        let text = self.spec.as_deref().map_err(|error| &**error)?;
+        serde_json::from_str(text).map_err(|_| "spec has a field of the wrong type")
+    }
+
+    pub fn status(&self) -> ClusterStatus {
         serde_json::from_str(&self.status).unwrap_or_default()
+    }
+
+    pub fn labels(&self) -> &std::collections::BTreeMap<String, String> {
+        kube::ResourceExt::labels(self)
+    }
+
+    pub fn is_imported(&self) -> bool {
+        self.kubeconfig_secret.is_some()
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.annotation(HOLD_ANNOTATION) == Some("true")
+    }
+
+    pub fn has_opted_out_of_repairs(&self) -> bool {
+        self.annotation(REPAIR_ANNOTATION) == Some("false") || self.label(keys::NON_MANAGED_AGENT).is_some()
+    }
+
+    /// The token that a self-registered Cluster is bound to.
+    pub fn registered_token(&self) -> Option<&str> {
+        self.annotation(keys::REGISTERED_TOKEN)
     }
 
     /// Whether the Cluster is on its way out, or another manager has claimed it.
     pub fn is_skipped(&self) -> bool {
-        self.is_deleting || self.labels.get(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty())
+        self.is_deleting() || self.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty())
+    }
+
+    pub fn has_our_finalizer(&self) -> bool {
+        self.metadata.finalizers.iter().flatten().any(|name| name == FINALIZER)
+    }
+
+    /// The write that puts our finalizer on or takes it off, if one is needed.
+    pub fn set_finalizer(&self, is_wanted: bool) -> Option<Write> {
+        let others = self.metadata.finalizers.iter().flatten().map(String::as_str).filter(|name| *name != FINALIZER);
+        let finalizers: Vec<&str> = others.chain(is_wanted.then_some(FINALIZER)).collect();
+        let write = Write::patch(self.reference(), json!({"metadata": {"finalizers": finalizers}}));
+        (self.has_our_finalizer() != is_wanted).then(|| write.at(self.revision()))
+    }
+
+    /// The workspace and clientID, by which its agent's requests are found.
+    pub fn client(&self) -> Key {
+        self.key.sibling(&self.client_id)
     }
 
     /// The name for the namespace that holds this Cluster's BundleDeployments and its agent's account.
@@ -164,21 +292,22 @@ impl Cluster {
     pub fn bundle(&self) -> Key {
         self.key.sibling(&names::agent_bundle(self.key.name()))
     }
+}
 
-    pub fn as_owner(&self) -> Owner<'_> {
-        Owner { kind: Kind::Cluster, key: &self.key, uid: &self.uid }
-    }
+/// Rancher's own Cluster, which owns the kubeconfig Secret of Fleet's.
+pub type ProvisioningCluster = Custom<ProvisioningSpec, ProvisioningStatus>;
 
-    /// A patch that fails if the Cluster has changed since it was read.
-    pub fn guarded(&self, mut patch: Value) -> Value {
-        crate::json::merge(&mut patch, &json!({"metadata": {"resourceVersion": self.revision.to_string()}}));
-        patch
-    }
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct ProvisioningSpec {}
 
-    /// Of Clusters that claim the same thing, the smallest keeps it.
-    pub fn seniority(&self) -> (Timestamp, &Key) {
-        (self.created, &self.key)
-    }
+impl Spec for ProvisioningSpec {
+    const KIND: Kind = Kind::ProvisioningCluster;
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ProvisioningStatus {
+    pub fleet_workspace_name: String,
 }
 
 #[cfg(test)]
@@ -189,7 +318,9 @@ mod tests {
     fn a_check_in_that_is_written_back_is_no_new_one() {
         let seen = |second, previous: Option<&Cluster>| {
             let status = json!({"agent": {"lastSeen": Timestamp::from_second(second).unwrap()}});
-            Cluster::from_raw(&RawObject::from_value(&json!({"metadata": {}, "status": status})).unwrap(), previous)
+            let mut cluster = Cluster::deserialize(json!({"metadata": {}, "status": status})).unwrap();
+            previous.inspect(|previous| cluster.carry_over(previous));
+            cluster
         };
         let is_witnessed = |history: &[i64]| {
             let cluster = history.iter().fold(None, |previous, second| Some(seen(*second, previous.as_ref())));

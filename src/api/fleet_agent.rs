@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use arcstr::ArcStr;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, RawObject, pool};
+use super::{
+    custom::{Custom, Spec},
+    kind::Kind,
+};
 use crate::digest::Digest;
 
 pub const READY: &str = "Ready";
 pub const DEPLOYED: &str = "Deployed";
 pub const HEALTHY: &str = "Healthy";
-const CONDITIONS: [&str; 3] = [READY, DEPLOYED, HEALTHY];
 
 /// There is nothing to set: edit the Cluster of the same name.
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -188,139 +189,14 @@ pub struct ChangeReason {
     pub new_source: Option<String>,
 }
 
-/// What the cache keeps of a FleetAgent: enough to tell that a report need not be written, and to
-/// write its conditions without a read.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ReportSummary {
-    pub uid: Box<str>,
-    pub cluster_uid: ArcStr,
-    pub conditions: Digest,
-    pub settings: Digest,
-    pub applied: Digest,
-    pub applied_digest: Option<Digest>,
-    pub applied_namespace: ArcStr,
-    pub applied_image: ArcStr,
-    /// Whether the applied URL or CA came from the kubeconfig Secret, or was held for want of any.
-    pub has_own_endpoint: bool,
-    pub evidence: Option<Box<Evidence>>,
-    /// The applied URL and CA.
-    pub endpoint: [ArcStr; 2],
-    pub registration: Option<Digest>,
-    pub shared: Option<Digest>,
-    pub checkin_period: std::time::Duration,
-    pub changed_at: Option<jiff::Timestamp>,
-    pub turn: Option<Box<Turn>>,
-    pub work_deadline: Option<jiff::Timestamp>,
-    pub repairs: Option<Box<Streak>>,
-    /// In the order of [`CONDITIONS`].
-    marks: [Mark; 3],
+impl Spec for FleetAgentSpec {
+    const KIND: Kind = Kind::FleetAgent;
 }
 
-/// A condition without its message. It is blank if there is no such condition.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Mark {
-    status: ArcStr,
-    reason: ArcStr,
-    since: jiff::Timestamp,
-}
-
-/// Repairs of the same thing, one after another.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Streak {
-    pub field: Digest,
-    pub count: u32,
-    pub last: jiff::Timestamp,
-}
-
-/// A repair that held for this long has helped.
-const LASTING: jiff::SignedDuration = jiff::SignedDuration::from_hours(8);
-
-fn streak(changes: &[Change]) -> Option<Streak> {
-    let field =
-        |change: &Change| change.reasons.first().filter(|_| change.repair).map(|reason| Digest::of(&reason.field));
-    let newest = changes.first()?;
-    let repeats = changes
-        .windows(2)
-        .take_while(|pair| field(&pair[1]) == field(newest) && pair[0].time.0.duration_since(pair[1].time.0) < LASTING);
-    Some(Streak { field: field(newest)?, count: repeats.count() as u32 + 1, last: newest.time.0 })
-}
-
-impl ReportSummary {
-    pub fn from_raw(raw: &RawObject) -> Self {
-        let status: FleetAgentStatus = RawObject::lenient(&raw.status);
-        let mark = |condition: &Condition| Mark {
-            status: pool::shared(&condition.status),
-            reason: pool::shared(&condition.reason),
-            since: condition.last_transition_time.0,
-        };
-        let applied = status.applied.clone().unwrap_or_default();
-        Self {
-            uid: raw.uid().into(),
-            cluster_uid: raw.owner(Kind::Cluster).map(|owner| pool::shared(&owner.uid)).unwrap_or_default(),
-            conditions: conditions_digest(&status.conditions),
-            settings: digest(&status.details),
-            applied: digest(&applied),
-            applied_digest: Digest::parse(&applied.digest),
-            applied_namespace: pool::shared(&applied.namespace),
-            applied_image: pool::shared(&applied.image),
-            has_own_endpoint: (["apiServerURL", "apiServerCA"].iter().filter_map(|name| applied.sources.get(*name)))
-                .any(|source| matches!(source.as_str(), "Secret" | "Deployed")),
-            evidence: status.details.evidence.boxed(),
-            endpoint: [&applied.api_server_url, &applied.api_server_ca].map(|text| pool::shared(text)),
-            registration: applied.registration.as_deref().and_then(Digest::parse),
-            shared: applied.shared.as_deref().and_then(Digest::parse),
-            checkin_period: std::time::Duration::from_secs(applied.checkin_seconds.try_into().unwrap_or_default()),
-            changed_at: status.changes.first().map(|change| change.time.0),
-            turn: status.turn.clone().map(Box::new),
-            work_deadline: status
-                .hold
-                .as_ref()
-                .filter(|hold| hold.reason == "WorkInProgress")
-                .and_then(|hold| Some(hold.until.as_ref()?.0)),
-            repairs: streak(&status.changes).map(Box::new),
-            marks: CONDITIONS.map(|of_type| status.condition(of_type).map(mark).unwrap_or_default()),
-        }
-    }
-
-    /// Whether the agent has ever been found with all its settings.
-    pub fn was_ever_applied(&self) -> bool {
-        !self.applied_namespace.is_empty()
-    }
-
-    /// The reason of the Ready condition.
-    pub fn state(&self) -> &str {
-        &self.marks[0].reason
-    }
-
-    pub fn deployed_reason(&self) -> &str {
-        &self.marks[1].reason
-    }
-
-    pub fn conditions_without_messages(&self) -> Vec<Condition> {
-        let condition = |(of_type, mark): (&str, &Mark)| Condition {
-            type_: of_type.to_owned(),
-            status: mark.status.to_string(),
-            reason: mark.reason.to_string(),
-            message: String::new(),
-            observed_generation: None,
-            last_transition_time: Time(mark.since),
-        };
-        CONDITIONS.into_iter().zip(&self.marks).map(condition).collect()
-    }
-}
+pub type StoredFleetAgent = Custom<FleetAgentSpec, FleetAgentStatus>;
 
 impl FleetAgentStatus {
     pub fn condition(&self, of_type: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.type_ == of_type)
     }
-}
-
-pub fn digest(part: &impl Serialize) -> Digest {
-    Digest::of(serde_json::to_vec(part).unwrap_or_default())
-}
-
-/// Leaves out the transition times, which a new report inherits.
-pub fn conditions_digest(conditions: &[Condition]) -> Digest {
-    let timeless = conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message, c.observed_generation));
-    digest(&timeless.collect::<Vec<_>>())
 }

@@ -1,12 +1,22 @@
 //! Every kind that the operator touches, and where the API serves it.
 
-use serde_json::{Value, json};
-
-use super::Key;
-use crate::json;
+use kube::{Resource, api::ApiResource};
+use serde::{Deserialize, Serialize};
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display, strum::EnumString, strum::IntoStaticStr,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Deserialize,
+    Serialize,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
 )]
 pub enum Kind {
     Namespace,
@@ -28,7 +38,7 @@ pub enum Kind {
     Lease,
     Event,
     Cluster,
-    /// Rancher's kind of the same name. An object of it parses as Fleet's, so it must reach no cache.
+    /// Rancher's kind `Cluster`.
     ProvisioningCluster,
     ClusterGroup,
     ClusterRegistration,
@@ -41,6 +51,13 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn of<K: Resource<DynamicType = ()>>() -> Self {
+        match (K::kind(&()).parse().expect("every type that we use has its variant"), K::group(&())) {
+            (Self::Cluster, group) if group != Self::Cluster.group() => Self::ProvisioningCluster,
+            (kind, _) => kind,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         if self == Self::ProvisioningCluster { Self::Cluster } else { self }.into()
     }
@@ -89,16 +106,10 @@ impl Kind {
         }
     }
 
-    /// An object of this kind with the given name and top-level fields.
-    pub fn object(self, key: &Key, fields: Value) -> Value {
-        let mut object = json::without_nulls(fields);
-        let namespace = json::or_null(key.namespace());
-        let identity = json!({
-            "apiVersion": self.api_version(),
-            "kind": self.name(),
-            "metadata": {"name": key.name(), "namespace": namespace},
-        });
-        json::merge(&mut object, &identity);
-        object
+    /// For requests whose kind is known only at run time.
+    pub fn resource(self) -> ApiResource {
+        let [group, version, api_version, kind] =
+            [self.group(), self.version(), self.api_version(), self.name()].map(str::to_owned);
+        ApiResource { group, version, api_version, kind, plural: self.plural() }
     }
 }

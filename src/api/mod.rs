@@ -5,24 +5,30 @@ pub mod bundle;
 pub mod cluster;
 #[cfg(test)]
 mod crds;
+mod custom;
 pub mod fleet_agent;
-mod identity;
+mod key;
 mod kind;
+pub mod marks;
 pub mod member;
+pub mod namespace;
+mod object;
 pub mod pool;
-mod raw;
+pub mod rbac;
 pub mod registration;
 pub mod secret;
+pub mod summary;
 pub mod token;
 mod write;
 
-pub use identity::{Key, ObjectId};
+pub use cluster::Cluster;
+pub use key::{Key, ObjectId, Reference};
 pub use kind::Kind;
-pub use raw::{RawObject, Watched};
-pub use write::{Propagation, Write};
+pub use object::{JsonObject, Object, ObjectExt, Variant};
+pub use registration::Registration;
+pub use secret::SecretExt;
+pub use token::Token;
+pub use write::{Verb, Write};
 
 /// Our name, as a field manager, in Leases and in Events.
 pub const OPERATOR: &str = "fleet-agent-operator";
-/// Why a token or a registration is stuck, as their status has no room for it. It also keeps a
-/// restart from repeating the Event.
-pub const TROUBLE_ANNOTATION: &str = "fleet-agent-operator.io/trouble";

@@ -4,19 +4,26 @@ use std::collections::BTreeMap;
 
 use arcstr::ArcStr;
 use jiff::Timestamp;
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION, pool};
+use super::{
+    custom::{Custom, Spec},
+    key::{Key, Reference},
+    kind::Kind,
+    marks::TROUBLE_ANNOTATION,
+    object::ObjectExt,
+    pool,
+};
 use crate::{
-    fleet::{keys, names, objectset::Owner},
-    json::JsonExt,
-    limits,
+    fleet::{keys, names},
+    json, limits,
 };
 
 /// Orders requests from the same second: the resourceVersion at which we first saw each.
 pub const SEQUENCE_ANNOTATION: &str = "fleet-agent-operator.io/sequence";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Registration {
     pub key: Key,
     pub uid: Box<str>,
@@ -33,45 +40,88 @@ pub struct Registration {
     pub cluster: Option<Key>,
     pub owner_uid: Option<ArcStr>,
     pub is_granted: bool,
-    /// Its spec was not read.
+    /// Its spec is past the limit, and is ignored.
     pub is_oversized: bool,
     pub trouble: Option<Box<str>>,
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Request {
+    #[serde(rename = "clientID")]
+    client_id: String,
+    client_random: String,
+    cluster_labels: BTreeMap<String, String>,
+}
+
+/// Anyone with a token writes it, so the labels of an oversized one are dropped as it is decoded.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "Value")]
+pub struct RegistrationSpec {
+    request: Request,
+    is_oversized: bool,
+}
+
+impl Spec for RegistrationSpec {
+    const KIND: Kind = Kind::ClusterRegistration;
+}
+
+impl From<Value> for RegistrationSpec {
+    fn from(mut spec: Value) -> Self {
+        let is_oversized = spec.to_string().len() > limits::REGISTRATION_BYTES;
+        if is_oversized {
+            json::set(&mut spec, &["clusterLabels"], Value::Null);
+        }
+        // Go reads a label of `null` as empty.
+        let labels = spec.get_mut("clusterLabels").and_then(Value::as_object_mut).into_iter().flatten();
+        labels.for_each(|(_, label)| *label = label.as_str().unwrap_or_default().into());
+        Self { request: serde_json::from_value(spec).unwrap_or_default(), is_oversized }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RegistrationStatus {
+    cluster_name: String,
+    granted: bool,
+}
+
 impl Registration {
     /// `None` for a request that is meant for another manager.
-    pub fn from_raw(raw: &RawObject, previous: Option<&Self>) -> Option<Self> {
-        if raw.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty()) {
+    pub fn of(stored: Custom<RegistrationSpec, RegistrationStatus>) -> Option<Self> {
+        if stored.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty()) {
             return None;
         }
-        let (key, status) = (raw.key(), RawObject::json(&raw.status));
-        let is_oversized = status["granted"] != true
-            && raw.spec.as_ref().is_some_and(|spec| spec.get().len() > limits::REGISTRATION_BYTES);
-        let spec = if is_oversized { Value::Null } else { RawObject::json(&raw.spec) };
-        let cluster =
-            Some(status.text("/clusterName")).filter(|name| !name.is_empty()).map(|name| key.sibling(name).shared());
-        let labels = spec["clusterLabels"].as_object().filter(|_| cluster.is_none()).into_iter().flatten();
-        let remembered = previous.filter(|old| &*old.uid == raw.uid()).map(|old| old.sequence);
-        let recorded = || raw.annotation(SEQUENCE_ANNOTATION)?.parse().ok().filter(|at| *at < raw.revision());
-        let credential_secret = match spec.text("/clientRandom") {
+        let (key, status) = (stored.key().shared(), &stored.status);
+        let is_oversized = stored.spec.is_oversized && !status.granted;
+        let request = if is_oversized { Request::default() } else { stored.spec.request.clone() };
+        let cluster = (!status.cluster_name.is_empty()).then(|| key.sibling(&status.cluster_name).shared());
+        let sequence = stored.annotation(SEQUENCE_ANNOTATION).and_then(|text| text.parse().ok());
+        let credential_secret = match request.client_random.as_str() {
             "" => String::new(),
-            random => names::credential_secret(spec.text("/clientID"), random),
+            random => names::credential_secret(&request.client_id, random),
         };
         Some(Self {
-            uid: raw.uid().into(),
-            created: raw.created(),
-            sequence: remembered.or_else(recorded).unwrap_or(raw.revision()),
-            client_id: pool::shared(spec.text("/clientID")),
+            uid: stored.uid().into(),
+            created: stored.created(),
+            sequence: sequence.unwrap_or(u64::MAX).min(stored.revision()),
+            client_id: pool::shared(&request.client_id),
             credential_secret: credential_secret.into(),
-            token: pool::shared(raw.label(keys::REGISTRATION_TOKEN).unwrap_or_default()),
-            cluster_labels: labels.map(|(name, value)| (name.clone(), value.text("").to_owned())).collect(),
+            token: pool::shared(stored.label(keys::REGISTRATION_TOKEN).unwrap_or_default()),
+            cluster_labels: if cluster.is_none() { request.cluster_labels } else { BTreeMap::new() },
             cluster,
-            owner_uid: raw.owner(Kind::Cluster).map(|owner| pool::shared(&owner.uid)),
-            is_granted: status["granted"] == Value::Bool(true),
+            owner_uid: stored.owner(Kind::Cluster).map(|owner| pool::shared(&owner.uid)),
+            is_granted: status.granted,
             is_oversized,
-            trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
+            trouble: stored.annotation(TROUBLE_ANNOTATION).map(Box::from),
             key,
         })
+    }
+
+    pub fn carry_over(&mut self, old: &Self) {
+        if self.uid == old.uid {
+            self.sequence = old.sequence;
+        }
     }
 
     /// The workspace and clientID. Requests that share them are reconciled together.
@@ -91,7 +141,7 @@ impl Registration {
         Key::new(cluster_namespace, &names::account_secret(self.account(cluster_namespace).name()))
     }
 
-    pub fn as_owner(&self) -> Owner<'_> {
-        Owner { kind: Kind::ClusterRegistration, key: &self.key, uid: &self.uid }
+    pub fn reference(&self) -> Reference {
+        Kind::ClusterRegistration.id(&self.key).with_uid(&self.uid)
     }
 }

@@ -1,17 +1,35 @@
-//! What we keep of Secrets and Namespaces: a little metadata, and never a Secret's content.
+//! Secrets, and what the cache keeps of them: a little metadata, and never their content.
 
 use std::time::Instant;
 
 use jiff::Timestamp;
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 
-use super::{Key, RawObject, member::Member};
-use crate::fleet::{keys, names};
+use super::{key::Key, member::Member, object::ObjectExt};
+use crate::fleet::names;
 
 pub const ACCOUNT_ANNOTATION: &str = "kubernetes.io/service-account.name";
 /// Kubernetes adds this in the same write as the token.
 pub const ACCOUNT_UID_ANNOTATION: &str = "kubernetes.io/service-account.uid";
 /// The API server adds this when a token first authenticates.
 pub const LAST_USED_LABEL: &str = "kubernetes.io/legacy-token-last-used";
+
+pub trait SecretExt {
+    /// Empty if there is no such entry.
+    fn entry(&self, key: &str) -> String;
+}
+
+impl SecretExt for Secret {
+    fn entry(&self, key: &str) -> String {
+        let bytes = self.data.as_ref().and_then(|data| data.get(key));
+        bytes.map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned()).unwrap_or_default()
+    }
+}
+
+pub fn new<'a>(key: &Key, type_: &str, entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> Secret {
+    let data = entries.into_iter().map(|(key, text)| (key.to_owned(), ByteString(text.into()))).collect();
+    Secret { metadata: key.metadata(), type_: Some(type_.to_owned()), data: Some(data), ..Secret::default() }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SecretMeta {
@@ -32,44 +50,29 @@ pub struct AccountToken {
 }
 
 impl SecretMeta {
+    pub fn of(secret: &impl ObjectExt) -> Self {
+        let account_token = secret.annotation(ACCOUNT_ANNOTATION).map(|account| AccountToken {
+            created: secret.created(),
+            legacy_account: (secret.name() != names::account_secret(account)).then(|| secret.key().sibling(account)),
+            account_uid: secret.annotation(ACCOUNT_UID_ANNOTATION).unwrap_or_default().into(),
+            used: secret.label(LAST_USED_LABEL).map(|_| Instant::now()),
+        });
+        let member = Member::of_metadata(secret).map(Box::new);
+        Self { revision: secret.revision(), member, account_token: account_token.map(Box::new) }
+    }
+
+    /// Keeps the time at which the use was first seen.
+    pub fn carry_over(&mut self, old: &Self) {
+        if let Some(used) = self.account_token.as_mut().and_then(|token| token.used.as_mut()) {
+            *used = old.used().unwrap_or(*used);
+        }
+    }
+
+    pub fn used(&self) -> Option<Instant> {
+        self.account_token.as_ref()?.used
+    }
+
     pub fn legacy_account(&self) -> Option<&Key> {
         self.account_token.as_ref()?.legacy_account.as_ref()
-    }
-
-    pub fn from_raw(raw: &RawObject, previous: Option<&Self>) -> Self {
-        let key = raw.key();
-        let known_use = previous.and_then(|old| old.account_token.as_ref()?.used);
-        let account_token = raw.annotation(ACCOUNT_ANNOTATION).map(|account| AccountToken {
-            created: raw.created(),
-            legacy_account: (key.name() != names::account_secret(account)).then(|| key.sibling(account)),
-            account_uid: raw.annotation(ACCOUNT_UID_ANNOTATION).unwrap_or_default().into(),
-            used: raw.label(LAST_USED_LABEL).map(|_| known_use.unwrap_or_else(Instant::now)),
-        });
-        Self {
-            revision: raw.revision(),
-            member: Member::from_raw(raw).map(Box::new),
-            account_token: account_token.map(Box::new),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NamespaceMeta {
-    pub uid: Box<str>,
-    pub is_deleting: bool,
-    /// The Cluster for which it was created.
-    pub cluster: Option<Key>,
-}
-
-impl NamespaceMeta {
-    pub fn from_raw(raw: &RawObject) -> Self {
-        let cluster = raw.annotation(keys::CLUSTER_NAMESPACE).zip(raw.annotation(keys::CLUSTER));
-        Self {
-            uid: raw.uid().into(),
-            is_deleting: raw.is_deleting(),
-            cluster: cluster
-                .filter(|_| raw.label(keys::MANAGED) == Some("true"))
-                .map(|(workspace, name)| Key::new(workspace, name).shared()),
-        }
     }
 }

@@ -1,26 +1,28 @@
 //! Fleet's ClusterRegistrationToken.
 
-use arcstr::ArcStr;
 use jiff::Timestamp;
+use kube::{Resource, api::ObjectMeta};
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::{Key, Kind, RawObject, TROUBLE_ANNOTATION, pool};
-use crate::{
-    fleet::{duration::GoDuration, names, objectset::Owner},
-    json::JsonExt,
+use super::{
+    custom::{self, Custom, Spec},
+    key::Key,
+    kind::Kind,
+    marks::TROUBLE_ANNOTATION,
+    object::ObjectExt,
 };
+use crate::fleet::{duration::GoDuration, names};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Stored)]
+#[serde(from = "Stored")]
 pub struct Token {
-    pub key: Key,
-    pub uid: Box<str>,
-    pub created: Timestamp,
-    pub is_deleting: bool,
+    pub metadata: ObjectMeta,
     pub lifetime: Lifetime,
     /// The Cluster whose import token this is.
     pub cluster: Option<Key>,
-    pub status_secret: ArcStr,
-    pub status_expires: Option<Timestamp>,
-    pub trouble: Option<Box<str>>,
+    pub status: TokenStatus,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,48 +33,63 @@ pub enum Lifetime {
     Invalid,
 }
 
-impl Token {
-    pub fn from_raw(raw: &RawObject) -> Self {
-        let (key, status) = (raw.key(), RawObject::json(&raw.status));
-        let spec = RawObject::json(&raw.spec);
-        let lifetime = match &spec["ttl"] {
-            serde_json::Value::Null => Lifetime::Unset,
-            ttl => ttl.text("").parse().map_or(Lifetime::Invalid, Lifetime::Ttl),
-        };
+type Stored = Custom<TokenSpec, TokenStatus>;
+
+#[derive(Default, Deserialize)]
+pub struct TokenSpec {
+    ttl: Option<Value>,
+}
+
+impl Spec for TokenSpec {
+    const KIND: Kind = Kind::ClusterRegistrationToken;
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TokenStatus {
+    /// Empty until the values Secret is ready.
+    pub secret_name: String,
+    pub expires: Option<Timestamp>,
+}
+
+impl From<Stored> for Token {
+    fn from(stored: Stored) -> Self {
+        let ttl = |ttl: &Value| ttl.as_str().and_then(|it| it.parse().ok()).map_or(Lifetime::Invalid, Lifetime::Ttl);
         Self {
-            uid: raw.uid().into(),
-            created: raw.created(),
-            is_deleting: raw.is_deleting(),
-            lifetime,
-            cluster: raw.owner(Kind::Cluster).map(|owner| key.sibling(&owner.name).shared()),
-            status_secret: pool::shared(status.text("/secretName")),
-            status_expires: status.time("/expires"),
-            trouble: raw.annotation(TROUBLE_ANNOTATION).map(Box::from),
-            key,
+            lifetime: stored.spec.ttl.as_ref().map_or(Lifetime::Unset, ttl),
+            cluster: stored.owner(Kind::Cluster).map(|owner| stored.key().sibling(&owner.name).shared()),
+            metadata: ObjectMeta { labels: None, ..custom::slim(stored.metadata, &[TROUBLE_ANNOTATION]) },
+            status: stored.status,
         }
     }
+}
 
+impl Token {
     /// When the token ends. Without a positive TTL it never does.
     pub fn expiry(&self) -> Option<Timestamp> {
         let Lifetime::Ttl(ttl) = self.lifetime else { return None };
-        self.created.checked_add(ttl.positive()?).ok()
+        self.created().checked_add(ttl.positive()?).ok()
     }
 
     /// What the status shows: Fleet also gives a time for a TTL of zero.
     pub fn stated_expiry(&self) -> Option<Timestamp> {
-        let end = self.expiry().or(matches!(self.lifetime, Lifetime::Ttl(_)).then_some(self.created))?;
+        let end = self.expiry().or(matches!(self.lifetime, Lifetime::Ttl(_)).then_some(self.created()))?;
         Timestamp::from_second(end.as_second()).ok()
     }
 
     pub fn is_live(&self, now: Timestamp) -> bool {
-        !self.is_deleting && self.lifetime != Lifetime::Invalid && self.expiry().is_none_or(|end| end > now)
+        !self.is_deleting() && self.lifetime != Lifetime::Invalid && self.expiry().is_none_or(|end| end > now)
+    }
+
+    pub fn has_values(&self) -> bool {
+        !self.status.secret_name.is_empty()
+    }
+
+    pub fn trouble(&self) -> Option<&str> {
+        self.annotation(TROUBLE_ANNOTATION)
     }
 
     pub fn account(&self) -> Key {
-        self.key.sibling(&names::account(self.key.name(), &self.uid))
-    }
-
-    pub fn as_owner(&self) -> Owner<'_> {
-        Owner { kind: Kind::ClusterRegistrationToken, key: &self.key, uid: &self.uid }
+        self.key().sibling(&names::account(self.name(), self.uid()))
     }
 }

@@ -2,77 +2,97 @@
 
 use std::fmt;
 
-use serde_json::Value;
+use kube::api::{DeleteParams, Preconditions, PropagationPolicy};
+use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::ObjectId;
-use crate::json::{self, JsonExt};
+use super::{
+    key::{ObjectId, Reference},
+    object::ObjectExt,
+};
+use crate::json;
 
 #[derive(Clone, PartialEq)]
-pub enum Write {
+pub struct Write {
+    pub id: ObjectId,
+    pub verb: Verb,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Verb {
     Create(Value),
     /// A create that becomes a patch if the object turns out to exist.
     Upsert(Value),
     /// A JSON merge patch.
-    Patch(ObjectId, Value),
-    PatchStatus(ObjectId, Value),
-    /// The UID keeps a stale view from deleting a successor.
-    Delete {
-        id: ObjectId,
-        uid: String,
-        resource_version: Option<String>,
-        propagation: Propagation,
-    },
-}
-
-/// What becomes of a deleted object's dependents.
-#[derive(Clone, Copy, PartialEq, serde::Serialize)]
-pub enum Propagation {
-    Background,
-    Orphan,
+    Patch(Value),
+    PatchStatus(Value),
+    Delete(DeleteParams),
 }
 
 impl Write {
+    pub fn create(object: &(impl ObjectExt + Serialize)) -> Self {
+        Self { id: object.id(), verb: Verb::Create(json!(object)) }
+    }
+
+    pub fn upsert(object: &(impl ObjectExt + Serialize)) -> Self {
+        Self { id: object.id(), verb: Verb::Upsert(json!(object)) }
+    }
+
     /// The patch from `live` to `wanted`, which fails if the object has changed since it was read.
-    pub fn change(live: &Value, wanted: &Value) -> Option<Self> {
-        let mut patch = json::merge_patch(live, wanted)?;
-        json::set(&mut patch, "/metadata/resourceVersion", live.at("/metadata/resourceVersion").clone());
-        Some(Self::Patch(ObjectId::of(live), patch))
+    pub fn change<K: ObjectExt + Serialize>(live: &K, wanted: &K) -> Option<Self> {
+        Some(Self::patch(live.reference(), json::merge_patch(&json!(live), &json!(wanted))?).at(live.revision()))
     }
 
-    pub fn delete(live: &Value) -> Self {
-        Self::delete_by_uid(ObjectId::of(live), live.uid())
+    /// Like every write to a [`Reference`], it names the UID, so that a stale view cannot change a successor.
+    pub fn patch(Reference { id, uid }: Reference, mut patch: Value) -> Self {
+        patch["metadata"]["uid"] = uid.into();
+        Self { id, verb: Verb::Patch(patch) }
     }
 
-    pub fn delete_by_uid(id: ObjectId, uid: &str) -> Self {
-        Self::Delete { id, uid: uid.to_owned(), resource_version: None, propagation: Propagation::Background }
+    pub fn patch_status(Reference { id, uid }: Reference, status: impl Serialize) -> Self {
+        Self { id, verb: Verb::PatchStatus(json!({"metadata": {"uid": uid}, "status": status})) }
     }
 
-    pub fn with_propagation(mut self, chosen: Propagation) -> Self {
-        if let Self::Delete { propagation, .. } = &mut self {
-            *propagation = chosen;
+    pub fn delete(Reference { id, uid }: Reference) -> Self {
+        let preconditions = Preconditions { uid: Some(uid), resource_version: None };
+        Self { id, verb: Verb::Delete(DeleteParams::background().preconditions(preconditions)) }
+    }
+
+    /// Makes it fail with a conflict unless the object is still at this resourceVersion, which replaces a patch's UID.
+    pub fn at(mut self, revision: u64) -> Self {
+        let revision = revision.to_string();
+        match &mut self.verb {
+            Verb::Create(_) | Verb::Upsert(_) => {}
+            // Another UID would be refused as invalid, which is not tried again as a conflict is.
+            Verb::Patch(patch) | Verb::PatchStatus(patch) => {
+                patch["metadata"]["resourceVersion"] = revision.into();
+                json::set(patch, &["metadata", "uid"], Value::Null);
+            }
+            Verb::Delete(params) => params.preconditions.get_or_insert_default().resource_version = Some(revision),
         }
         self
     }
 
-    pub fn id(&self) -> ObjectId {
-        match self {
-            Self::Create(object) | Self::Upsert(object) => ObjectId::of(object),
-            Self::Patch(id, _) | Self::PatchStatus(id, _) | Self::Delete { id, .. } => id.clone(),
+    /// Makes a delete leave the object's dependents alone.
+    pub fn orphaning(mut self) -> Self {
+        if let Verb::Delete(params) = &mut self.verb {
+            params.propagation_policy = Some(PropagationPolicy::Orphan);
         }
+        self
     }
 
-    pub fn verb(&self) -> &'static str {
-        match self {
-            Self::Create(_) | Self::Upsert(_) => "create",
-            Self::Patch(..) | Self::PatchStatus(..) => "patch",
-            Self::Delete { .. } => "delete",
+    pub fn verb_name(&self) -> &'static str {
+        match self.verb {
+            Verb::Create(_) | Verb::Upsert(_) => "create",
+            Verb::Patch(_) | Verb::PatchStatus(_) => "patch",
+            Verb::Delete(_) => "delete",
         }
     }
 }
 
 impl fmt::Display for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.verb(), self.id())
+        write!(f, "{} {}", self.verb_name(), self.id)
     }
 }
 

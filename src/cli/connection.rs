@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use pem::{EncodeConfig, LineEnding, Pem};
 use serde_json::json;
 
-use super::Error;
+use super::output::Error;
 use crate::{
     agent::endpoint::Endpoint,
-    runtime::{client::Client, error::root_cause},
+    kubernetes::{self, root_cause},
 };
 
 #[derive(clap::Args, Clone, Default)]
@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 pub struct Connection {
-    pub client: Client,
+    pub client: kube::Client,
     pub config: kube::Config,
 }
 
@@ -45,7 +45,7 @@ impl Arguments {
         let unusable =
             |cause| format!("cannot reach the management cluster: {cause}. Check --kubeconfig and --context.");
         let config = config.map_err(unusable)?;
-        let client = Client::new(config.clone()).map_err(|error| unusable(root_cause(&error)))?;
+        let client = kubernetes::connect(config.clone()).map_err(|error| unusable(root_cause(&error)))?;
         Ok(Connection { client, config })
     }
 }
@@ -70,6 +70,5 @@ impl Connection {
 }
 
 fn pem(der: &[u8]) -> String {
-    let lines: Vec<String> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
-    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+    pem::encode_config(&Pem::new("CERTIFICATE", der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }

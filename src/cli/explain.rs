@@ -1,25 +1,24 @@
 //! `explain`: one agent's settings, where each comes from, and why it last changed.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::Arc};
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
-    Error, fleet_view,
-    output::{self, Tone},
-    run::AgentArguments,
-    status::{report_of, state_of, tone},
+    flags::AgentArguments,
+    fleet_view,
+    output::{self, Error, Tone},
+    status::{state_of, tone},
 };
 use crate::{
-    agent::{describe::Described, report},
+    agent::{describe::Described, report, settings::Source},
     api::{
-        Key, Kind,
-        fleet_agent::{FleetAgentStatus, READY},
+        Cluster, Key,
+        fleet_agent::{FleetAgentStatus, READY, StoredFleetAgent},
     },
-    controllers::agent::forecast,
-    json::timestamp,
-    runtime::client::Client,
+    controllers::cluster::forecast,
+    time,
 };
 
 #[derive(clap::Args)]
@@ -37,28 +36,27 @@ struct Setting {
     name: String,
     value: String,
     source: String,
-    overrides: Vec<Value>,
+    overrides: Vec<Overridden>,
+}
+
+#[derive(Serialize)]
+struct Overridden {
+    source: &'static str,
+    value: String,
 }
 
 /// The report does not hold overridden values, or editing one would rewrite it. So they are resolved here.
-async fn resolve(arguments: &Arguments, client: &Client, cluster: &Value) -> Result<Vec<Described>, Error> {
-    let context = arguments.view.context(client, &arguments.agents).await?;
-    fleet_view::assume(&context, cluster)?;
-    Ok(forecast::settings(&context, &Key::of(cluster)).await?)
+async fn resolve(arguments: &Arguments, cluster: Cluster) -> Result<Vec<Described>, Error> {
+    let context = arguments.view.context(&arguments.agents).await?;
+    Ok(forecast::settings(&context, Arc::new(cluster)).await?)
 }
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let client = arguments.view.client().await?;
     let names = std::slice::from_ref(&arguments.cluster);
-    let cluster = fleet_view::select(&client, arguments.view.workspace(), names, "").await?.pop().unwrap_or_default();
-    let key = Key::of(&cluster);
-    let mut report = report_of(
-        client
-            .get(&Kind::FleetAgent.id(&key))
-            .await
-            .or_else(|e| if e.code() == Some(404) { Ok(None) } else { Err(e) })?
-            .as_ref(),
-    );
+    let cluster = fleet_view::select(&client, arguments.view.workspace(), names, "").await?.remove(0);
+    let key = cluster.key.clone();
+    let mut report = client.get::<StoredFleetAgent>(&key).await?.map(|stored| stored.status).unwrap_or_default();
 
     let reported = |setting: &crate::api::fleet_agent::Setting| Setting {
         name: setting.name.clone(),
@@ -66,21 +64,26 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         source: setting.source.clone(),
         overrides: Vec::new(),
     };
-    let settings: Vec<Setting> = match resolve(&arguments, &client, &cluster).await {
+    let settings: Vec<Setting> = match resolve(&arguments, cluster).await {
         Ok(described) => {
             // Only a look at the cluster tells which URL and CA an agent holds on to.
-            let held = |name: &str| report.details.settings.iter().find(|s| s.name == name && s.source == "Deployed");
+            let held = |name: &str| {
+                report.details.settings.iter().find(|s| s.name == name && s.source == Source::Deployed.name())
+            };
             let resolved = |setting: &Described| Setting {
-                name: setting.name.to_owned(),
+                name: setting.field.name().to_owned(),
                 value: setting.value.clone(),
                 source: setting.source.name().to_owned(),
                 overrides: setting
                     .overridden
                     .iter()
-                    .map(|(source, value)| json!({"source": source.name(), "value": value}))
+                    .map(|(source, value)| Overridden { source: source.name(), value: value.clone() })
                     .collect(),
             };
-            described.iter().map(|setting| held(setting.name).map_or_else(|| resolved(setting), reported)).collect()
+            described
+                .iter()
+                .map(|setting| held(setting.field.name()).map_or_else(|| resolved(setting), reported))
+                .collect()
         }
         Err(error) => {
             report.details.notes.push(format!("These are the last reported settings. {error}"));
@@ -116,16 +119,16 @@ fn print(key: &Key, report: &FleetAgentStatus, settings: &[Setting]) {
     output::print(if report.changes.is_empty() { "\nNo changes are recorded.\n" } else { "\n" });
     if !report.changes.is_empty() {
         let rows =
-            report.changes.iter().map(|c| (Tone::Plain, [timestamp(c.time.0), c.kind.clone(), report::summary(c)]));
+            report.changes.iter().map(|c| (Tone::Plain, [time::format(c.time.0), c.kind.clone(), report::summary(c)]));
         output::table(["CHANGED", "KIND", "BECAUSE"], rows);
     }
 
     output::print("\n");
     let rows = settings.iter().flat_map(|setting| {
-        let overridden = setting.overrides.iter().map(|other| {
-            let [source, value] = ["source", "value"].map(|field| other[field].as_str().unwrap_or_default().to_owned());
-            (Tone::Pending, ["  overrides".to_owned(), source, value])
-        });
+        let overridden = setting
+            .overrides
+            .iter()
+            .map(|other| (Tone::Pending, ["  overrides", other.source, &other.value].map(str::to_owned)));
         [(Tone::Plain, [setting.name.clone(), setting.source.clone(), setting.value.clone()])]
             .into_iter()
             .chain(overridden)

@@ -7,18 +7,19 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use kube::api::ObjectMeta;
+use serde::{Deserialize as _, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::output;
 use crate::{
     api::{
-        Kind, ObjectId, RawObject,
+        Kind, ObjectId,
         agent_policy::{self, AgentPolicySpec},
         cluster,
     },
     fleet::names,
-    json::{self, JsonExt},
-    limits,
+    json, limits,
     problem::printable,
     yaml,
 };
@@ -32,10 +33,28 @@ pub struct Namespaces<'a> {
     pub workspace: Option<&'a str>,
 }
 
+/// An object as its file has it.
+#[derive(Debug, PartialEq)]
+pub struct Manifest {
+    pub id: ObjectId,
+    pub object: Value,
+}
+
+impl Manifest {
+    pub fn decode<K: DeserializeOwned>(&self) -> Result<K, String> {
+        // serde's own message would quote the value, which may be a secret.
+        serde_path_to_error::deserialize(&self.object)
+            .map_err(|error| format!("{}: {} has the wrong type. Correct it.", self.id, error.path()))
+    }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
 /// `-` is standard input. A folder stands for its YAML and JSON files.
-pub fn read(paths: &[PathBuf], namespaces: &Namespaces) -> Result<Vec<Value>, String> {
-    let mut objects: Vec<(String, Value)> = Vec::new();
-    let mut places = std::collections::HashMap::new();
+pub fn read(paths: &[PathBuf], namespaces: &Namespaces) -> Result<Vec<Manifest>, String> {
+    let mut objects = Vec::new();
     for path in paths {
         let before = objects.len();
         for file in expand(path).map_err(|error| unreadable(path, error))? {
@@ -47,18 +66,15 @@ pub fn read(paths: &[PathBuf], namespaces: &Namespaces) -> Result<Vec<Value>, St
             return Err(format!("{}: it holds nothing that concerns an agent. Give {kinds}.", path.display()));
         }
     }
-    for (place, object) in &objects {
-        if let Some((first, _)) =
-            places.insert(ObjectId::of(object), (place, object)).filter(|(_, other)| *other != object)
+    let mut places = std::collections::HashMap::new();
+    for (place, manifest) in &objects {
+        if let Some((first, _)) = places.insert(&manifest.id, (place, manifest)).filter(|(_, other)| *other != manifest)
         {
-            return Err(format!(
-                "{place}: {} differs from the one in {first}. Keep one of them.",
-                ObjectId::of(object)
-            ));
+            return Err(format!("{place}: {} differs from the one in {first}. Keep one of them.", manifest.id));
         }
     }
     let mut seen = std::collections::HashSet::new();
-    Ok(objects.into_iter().map(|(_, object)| object).filter(|object| seen.insert(ObjectId::of(object))).collect())
+    Ok(objects.into_iter().map(|(_, manifest)| manifest).filter(|manifest| seen.insert(manifest.id.clone())).collect())
 }
 
 fn unreadable(path: &Path, error: std::io::Error) -> String {
@@ -113,13 +129,14 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
 }
 
 /// The objects in a file, each with its place.
-pub fn parse(name: &str, bytes: &[u8], namespaces: &Namespaces) -> Result<Vec<(String, Value)>, String> {
-    let text = decode(bytes).map_err(|fault| format!("{name}: {fault}"))?;
-    let documents = yaml::parse_unambiguous(&text).map_err(|error| format!("{name}: {error}. Correct that place."))?;
+pub fn parse(name: &str, bytes: &[u8], namespaces: &Namespaces) -> Result<Vec<(String, Manifest)>, String> {
+    let content = decode(bytes).map_err(|fault| format!("{name}: {fault}"))?;
+    let documents =
+        yaml::parse_unambiguous(&content).map_err(|error| format!("{name}: {error}. Correct that place."))?;
     let mut objects = Vec::new();
     for (number, document) in (1..).zip(documents) {
         let place = format!("{name}, document {number}");
-        let list_of = document.text("/kind").strip_suffix("List");
+        let list_of = text(&document["kind"]).strip_suffix("List");
         if list_of.is_some() && document.get("items").is_some_and(json::is_empty) {
             continue;
         }
@@ -143,35 +160,30 @@ pub fn parse(name: &str, bytes: &[u8], namespaces: &Namespaces) -> Result<Vec<(S
 }
 
 /// `None` for an object that has no bearing on agents.
-fn check(place: &str, mut object: Value, namespaces: &Namespaces) -> Result<Option<Value>, String> {
-    if ["/apiVersion", "/kind", "/metadata/name"].iter().any(|field| object.text(field).is_empty()) {
+fn check(place: &str, mut object: Value, namespaces: &Namespaces) -> Result<Option<Manifest>, String> {
+    let [api_version, kind_name, name] =
+        [&object["apiVersion"], &object["kind"], &object["metadata"]["name"]].map(text);
+    if [api_version, kind_name, name].contains(&"") {
         return Err("it is not a Kubernetes object. Give it apiVersion, kind and metadata.name.".to_owned());
     }
     let is_fleets_own = |kind: &Kind| matches!(kind, Kind::ConfigMap | Kind::Deployment);
-    let kind =
-        KINDS.into_iter().find(|kind| object["kind"] == kind.name() && object["apiVersion"] == kind.api_version());
-    let Some(kind) = kind.filter(|kind| !is_fleets_own(kind) || object.name() == names::CONTROLLER) else {
-        output::note(&format!(
-            "{place}: ignoring {} {} of {}",
-            object.text("/kind"),
-            object.name(),
-            object.text("/apiVersion")
-        ));
+    let kind = KINDS.into_iter().find(|kind| kind_name == kind.name() && api_version == kind.api_version());
+    let Some(kind) = kind.filter(|kind| !is_fleets_own(kind) || name == names::CONTROLLER) else {
+        output::note(&format!("{place}: ignoring {kind_name} {name} of {api_version}"));
         return Ok(None);
     };
-    if object.text("/metadata/namespace").is_empty() {
-        let namespace = if is_fleets_own(&kind) { Some(namespaces.system) } else { namespaces.workspace };
-        let namespace = namespace.ok_or("it names no namespace. Add metadata.namespace, or give -n.")?;
-        json::set(&mut object, "/metadata/namespace", namespace.into());
-    }
-    let id = ObjectId::of(&object);
+    let default = if is_fleets_own(&kind) { Some(namespaces.system) } else { namespaces.workspace };
+    let namespace = Some(text(&object["metadata"]["namespace"])).filter(|given| !given.is_empty()).or(default);
+    let namespace = namespace.ok_or("it names no namespace. Add metadata.namespace, or give -n.")?;
+    let id = kind.named(namespace, name);
     if is_fleets_own(&kind) && id.key.namespace() != namespaces.system {
         return Err(format!("{id} is not in namespace {}. Correct it, or give --system-namespace.", namespaces.system));
     }
-    if !names::is_dns_label(object.text("/metadata/namespace")) || !names::is_dns_subdomain(object.name()) {
+    if !names::is_dns_label(namespace) || !names::is_dns_subdomain(name) {
         return Err(format!("{id} is not a valid name. Use lower-case letters, digits and dashes."));
     }
-    if serde_json::from_value::<RawObject>(object.clone()).is_err() {
+    object["metadata"]["namespace"] = id.key.namespace().into();
+    if ObjectMeta::deserialize(&object["metadata"]).is_err() {
         return Err(format!(
             "the metadata of {id} has a value of the wrong type. Put labels and annotations in quotes."
         ));
@@ -192,14 +204,14 @@ fn check(place: &str, mut object: Value, namespaces: &Namespaces) -> Result<Opti
     }
     if kind == Kind::Secret {
         let entries = |section: &str| object[section].as_object().cloned().unwrap_or_default().into_iter();
-        let encoded = entries("data").map(|(key, value)| (key, value.text("").replace(['\n', '\r'], "")));
+        let encoded = entries("data").map(|(key, value)| (key, text(&value).replace(['\n', '\r'], "")));
         let data = encoded
-            .chain(entries("stringData").map(|(key, value)| (key, BASE64_STANDARD.encode(value.text("")))))
+            .chain(entries("stringData").map(|(key, value)| (key, BASE64_STANDARD.encode(text(&value)))))
             .collect();
-        json::set(&mut object, "/data", data);
-        json::set(&mut object, "/stringData", Value::Null);
+        object["data"] = data;
+        json::set(&mut object, &["stringData"], Value::Null);
     }
-    Ok(Some(object))
+    Ok(Some(Manifest { id, object }))
 }
 
 /// Catches slips of indentation and spelling, which would otherwise read as a wish for the defaults.
@@ -217,7 +229,7 @@ fn check_shape(place: &str, kind: Kind, object: &Value) -> Result<(), String> {
             return Err(format!("{name} is not a map. Check its indentation."));
         }
     }
-    if kind == Kind::AgentPolicy && object.name() != agent_policy::NAME {
+    if kind == Kind::AgentPolicy && object["metadata"]["name"] != agent_policy::NAME {
         return Err(format!("an AgentPolicy must be named {}. Rename it.", agent_policy::NAME));
     }
     let policy_fields = json!(AgentPolicySpec::default());
@@ -243,7 +255,7 @@ mod tests {
 
     fn objects(bytes: impl AsRef<[u8]>) -> Result<Vec<Value>, String> {
         let parsed = parse("f", bytes.as_ref(), &Namespaces { system: "system", workspace: Some("ws") })?;
-        Ok(parsed.into_iter().map(|(_, object)| object).collect())
+        Ok(parsed.into_iter().map(|(_, manifest)| manifest.object).collect())
     }
 
     #[test]

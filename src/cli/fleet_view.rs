@@ -3,14 +3,21 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::{join_all, try_join_all};
-use serde_json::Value;
+use k8s_openapi::api::coordination::v1::Lease;
 
-use super::{Error, connection, output::Format, run::AgentArguments};
+use super::{
+    connection,
+    flags::AgentArguments,
+    output::{Error, Format},
+};
 use crate::{
-    api::{Key, Kind, OPERATOR, RawObject},
-    controllers::{Context, Options, caches::Caches},
+    api::{Cluster, Key, Kind, OPERATOR, ObjectExt},
+    controllers::{
+        caches,
+        context::{Context, Options},
+    },
     fleet::{names, tuning::Announcement},
-    runtime::client::{Client, Selector, WriteGate},
+    kubernetes::{Client, Readable, Selector, WriteFence},
 };
 
 #[derive(clap::Args)]
@@ -33,8 +40,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn client(&self) -> Result<Client, Error> {
-        // A gate that never opens: these commands cannot write.
-        Ok(self.connection.connect().await?.client.gated(WriteGate::default()))
+        Ok(read_only(self.connection.connect().await?.client))
     }
 
     /// Empty for all.
@@ -43,9 +49,11 @@ impl Arguments {
     }
 
     /// An empty context with the settings of the running operator, if there is one.
-    pub async fn context(&self, client: &Client, agents: &AgentArguments) -> Result<Arc<Context>, Error> {
-        let lease = client.get(&Kind::Lease.named(&self.system_namespace, OPERATOR)).await?;
-        let announced = lease.as_ref().map(Announcement::on_lease).unwrap_or_default();
+    pub async fn context(&self, agents: &AgentArguments) -> Result<Arc<Context>, Error> {
+        let base = self.connection.connect().await?.client;
+        let lease = read_only(base.clone()).get::<Lease>(&Key::new(&self.system_namespace, OPERATOR)).await?;
+        let announced = lease.and_then(|lease| serde_json::from_str(lease.annotation(Announcement::ANNOTATION)?).ok());
+        let announced: Announcement = announced.unwrap_or_default();
         let [repair_interval, hold_deadline, move_deadline] = announced.seconds.map(std::time::Duration::from_secs);
         let options = Options {
             repair_interval,
@@ -59,13 +67,19 @@ impl Arguments {
             is_observing: true,
             ..Options::default()
         };
-        Ok(Context::new(options, client.clone(), WriteGate::default(), Arc::default()))
+        Ok(Context::new(options, base, WriteFence::default(), Arc::default()))
     }
 }
 
+fn read_only(base: kube::Client) -> Client {
+    // A fence that never opens.
+    Client::management(base, Some(WriteFence::default()))
+}
+
 /// Every page of a list. One of our own kinds that is not installed has no objects.
-pub async fn list_all(client: &Client, kind: Kind, selector: Selector<'_>) -> Result<Vec<Value>, Error> {
-    match client.list_all(kind, selector, Some).await {
+pub async fn list_all<K: Readable>(client: &Client, selector: Selector<'_>) -> Result<Vec<K>, Error> {
+    let kind = Kind::of::<K>();
+    match client.list_all(selector, Some).await {
         Err(error) if error.code() == Some(404) && kind.is_ours() => Ok(Vec::new()),
         Err(error) if error.code() == Some(404) => {
             Err(format!("this cluster has no {} of Fleet. Check --context.", kind.plural()).into())
@@ -78,37 +92,26 @@ pub async fn list_all(client: &Client, kind: Kind, selector: Selector<'_>) -> Re
 pub async fn load(context: &Context) -> Result<(), Error> {
     let watch = join_all(context.caches.all().map(|cache| cache.run(&context.client)));
     tokio::select! {
-        loaded = try_join_all(context.caches.all().map(Caches::first_attempt)) => Ok(loaded.map(drop)?),
+        loaded = try_join_all(context.caches.all().map(caches::first_attempt)) => Ok(loaded.map(drop)?),
         _ = watch => Ok(()),
     }
 }
 
-/// Puts an object into the view, in place of the stored one.
-pub fn assume(context: &Context, object: &Value) -> Result<(), Error> {
-    let id = crate::api::ObjectId::of(object);
-    if id.kind == Kind::Secret {
-        context.proposed_secrets.lock().insert(id.key, object.clone());
-    }
-    let raw = RawObject::from_value(object)?;
-    context.caches.of(id.kind).inspect(|cache| cache.assume(&raw));
-    Ok(())
-}
-
 /// The Clusters with these names, or all that match the selector.
-pub async fn select(client: &Client, workspace: &str, names: &[String], labels: &str) -> Result<Vec<Value>, Error> {
+pub async fn select(client: &Client, workspace: &str, names: &[String], labels: &str) -> Result<Vec<Cluster>, Error> {
     if names.is_empty() {
-        return list_all(client, Kind::Cluster, Selector { namespace: workspace, labels, fields: "" }).await;
+        return list_all(client, Selector { namespace: workspace, labels, fields: "" }).await;
     }
     let mut clusters = Vec::new();
     for given in names.iter().collect::<BTreeSet<_>>() {
         let (namespace, name) = given.split_once('/').unwrap_or((workspace, given));
         let fields = format!("metadata.name={name}");
-        let found = list_all(client, Kind::Cluster, Selector { namespace, labels, fields: &fields }).await?;
+        let found: Vec<Cluster> = list_all(client, Selector { namespace, labels, fields: &fields }).await?;
         match &found[..] {
             [] => return Err(format!("there is no Cluster {given}. `status` lists them.").into()),
             [_] => clusters.extend(found),
             several => {
-                let keys: Vec<String> = several.iter().map(|cluster| Key::of(cluster).to_string()).collect();
+                let keys: Vec<String> = several.iter().map(|cluster| cluster.key.to_string()).collect();
                 return Err(format!("{given} could be {}. Choose with -n.", keys.join(" or ")).into());
             }
         }

@@ -3,6 +3,7 @@
 mod connection;
 mod explain;
 pub mod files;
+mod flags;
 mod fleet_view;
 mod output;
 mod plan;
@@ -15,10 +16,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory as _, Parser, Subcommand};
 
-use crate::fleet::duration::GoDuration;
-
-/// What went wrong and what to do about it, in the user's terms.
-type Error = Box<dyn std::error::Error + Send + Sync>;
+use self::output::Error;
 
 /// Installs, registers and updates Rancher Fleet's agents, and redeploys them only on a real change.
 #[derive(Parser)]
@@ -45,10 +43,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Hand the agents back to Fleet, once the operator has stopped
     Release(release::Arguments),
-}
-
-fn positive_duration(text: &str) -> Result<std::time::Duration, &'static str> {
-    text.parse().ok().and_then(GoDuration::positive).ok_or("not a positive duration such as 30s, 10m or 2h")
 }
 
 pub fn main() -> ExitCode {
@@ -85,7 +79,7 @@ pub fn main() -> ExitCode {
         outcome
     });
     outcome.unwrap_or_else(|error| {
-        let is_a_request = error.is::<crate::runtime::error::RequestError>();
+        let is_a_request = error.is::<crate::kubernetes::RequestError>();
         let remedy = if is_a_request { ". Check --kubeconfig, --context and your permissions." } else { "" };
         output::note(&format!("error: {error}{remedy}"));
         ExitCode::FAILURE

@@ -8,6 +8,9 @@ use crate::{problem::printable, yaml};
 
 const MAX_LINE_BYTES: usize = 4000;
 
+/// What went wrong and what to do about it, in the user's terms.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
     Json,

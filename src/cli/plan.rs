@@ -1,28 +1,31 @@
 //! `plan`: what the operator would write, to which agents and why. It writes nothing.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io::IsTerminal as _,
     path::PathBuf,
     process::ExitCode,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use futures::StreamExt as _;
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
 use serde_json::{Value, json};
 
 use super::{
-    Error, files, fleet_view,
-    output::{self, Tone},
-    run::AgentArguments,
+    files::{self, Manifest},
+    flags::AgentArguments,
+    fleet_view,
+    output::{self, Error, Tone},
 };
 use crate::{
-    api::{Key, Kind, ObjectId},
+    api::{Cluster, Key, Kind},
     controllers::{
-        Context,
-        agent::forecast::{self, Forecast},
+        cluster::forecast::{Forecast, forecast},
+        context::Context,
     },
-    json::{self, JsonExt},
+    json, time,
 };
 
 const CLUSTERS_AT_ONCE: usize = 32;
@@ -54,40 +57,37 @@ pub struct Arguments {
 /// kubectl applies it, so the fields of other writers stay.
 fn as_applied(live: Option<Value>, proposed: &Value) -> Value {
     let content = |object: &Value| {
+        let metadata = &object["metadata"];
         let metadata =
-            json!({"labels": object.at("/metadata/labels"), "annotations": object.at("/metadata/annotations")});
+            json::without_nulls(json!({"labels": metadata["labels"], "annotations": metadata["annotations"]}));
         json::without_nulls(
-            json!({"metadata": json::without_nulls(metadata), "spec": object["spec"], "data": object["data"], "type": object["type"]}),
+            json!({"metadata": metadata, "spec": object["spec"], "data": object["data"], "type": object["type"]}),
         )
     };
-    let id = ObjectId::of(proposed);
     let mut stored = live.unwrap_or_else(|| {
-        id.kind.object(&id.key, json!({"metadata": {"creationTimestamp": json::timestamp(jiff::Timestamp::now())}}))
+        let (given, now) = (&proposed["metadata"], time::format(jiff::Timestamp::now()));
+        json!({"metadata": {"namespace": given["namespace"], "name": given["name"], "creationTimestamp": now}})
     });
-    let last_applied = || json::parse(stored.annotation(LAST_APPLIED));
-    let before = content(&if proposed.uid().is_empty() { last_applied() } else { stored.clone() });
+    let last_applied = stored["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    let is_an_export = !json::is_empty(&proposed["metadata"]["uid"]);
+    let before =
+        content(&if is_an_export { stored.clone() } else { serde_json::from_str(last_applied).unwrap_or_default() });
     json::merge(&mut stored, &json::merge_patch(&before, &content(proposed)).unwrap_or(json!({})));
     json::merge(&mut stored, &content(proposed));
     stored
 }
 
-async fn forecast_all(context: &Context, keys: &BTreeSet<Key>, hand_back: bool) -> Vec<Forecast> {
-    let one = async |key| {
-        if hand_back { forecast::hand_back(context, key).await } else { forecast::change(context, key).await }
-    };
-    let mut pending = futures::stream::iter(keys).map(one).buffer_unordered(CLUSTERS_AT_ONCE);
+async fn forecast_all(context: &Context, clusters: BTreeMap<Key, Cluster>, hands_back: bool) -> Vec<Forecast> {
+    let total = clusters.len();
+    let each = clusters.into_values().map(|cluster| forecast(context, Arc::new(cluster), hands_back));
+    let mut pending = futures::stream::iter(each).buffer_unordered(CLUSTERS_AT_ONCE);
     let (mut forecasts, mut shown) = (Vec::new(), Instant::now());
     let is_terminal = std::io::stderr().is_terminal();
     let interval = if is_terminal { Duration::from_millis(200) } else { Duration::from_secs(5) };
     while let Some(forecast) = pending.next().await {
         forecasts.push(forecast);
         if shown.elapsed() > interval {
-            eprint!(
-                "Looked at {} of {} clusters{}",
-                forecasts.len(),
-                keys.len(),
-                if is_terminal { '\r' } else { '\n' }
-            );
+            eprint!("Looked at {} of {total} clusters{}", forecasts.len(), if is_terminal { '\r' } else { '\n' });
             shown = Instant::now();
         }
     }
@@ -100,18 +100,24 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let Arguments { view, clusters, selector, .. } = &arguments;
     let namespaces = files::Namespaces { system: &view.system_namespace, workspace: view.namespace.as_deref() };
     let proposals = files::read(&arguments.files, &namespaces)?;
-    let client = view.client().await?;
-    let context = view.context(&client, &arguments.agents).await?;
-    let mut keys: BTreeSet<Key> =
-        fleet_view::select(&client, view.workspace(), clusters, selector).await?.iter().map(Key::of).collect();
+    let context = view.context(&arguments.agents).await?;
+    let selected = fleet_view::select(&context.client, view.workspace(), clusters, selector).await?;
+    let mut clusters: BTreeMap<_, _> = selected.into_iter().map(|cluster| (cluster.key.clone(), cluster)).collect();
     fleet_view::load(&context).await?;
-    for proposed in &proposals {
-        let id = ObjectId::of(proposed);
-        fleet_view::assume(&context, &as_applied(client.get(&id).await?, proposed))?;
-        keys.extend((id.kind == Kind::Cluster).then_some(id.key));
+    for Manifest { id, object } in proposals {
+        let applied = Manifest { object: as_applied(context.client.get_json(&id).await?, &object), id };
+        context.caches.of(applied.id.kind).inspect(|cache| cache.assume(&applied.object));
+        match applied.id.kind {
+            Kind::Secret => context.proposed_secrets.lock().extend([(applied.id.key.clone(), applied.decode()?)]),
+            Kind::Cluster => clusters.extend([(applied.id.key.clone(), applied.decode()?)]),
+            // A cache would pass over what does not decode.
+            Kind::Deployment => drop(applied.decode::<Deployment>()?),
+            Kind::ConfigMap => drop(applied.decode::<ConfigMap>()?),
+            _ => {}
+        }
     }
 
-    let forecasts = forecast_all(&context, &keys, arguments.hand_back).await;
+    let forecasts = forecast_all(&context, clusters, arguments.hand_back).await;
     let mut totals: BTreeMap<&str, usize> = BTreeMap::new();
     forecasts.iter().for_each(|forecast| *totals.entry(forecast.change).or_default() += 1);
     match view.output {
@@ -153,8 +159,7 @@ mod tests {
 
     #[test]
     fn a_file_is_applied_and_an_export_replaces() {
-        let cluster =
-            |metadata, spec| Kind::Cluster.object(&Key::new("a", "b"), json!({"metadata": metadata, "spec": spec}));
+        let cluster = |metadata, spec| json!({"metadata": metadata, "spec": spec});
         let last = json!({"spec": {"hostNetwork": true}}).to_string();
         let live = cluster(
             json!({"uid": "1", "annotations": {LAST_APPLIED: last}}),

@@ -5,12 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Error, connection, positive_duration};
+use super::{connection, flags::positive_duration, output::Error};
 use crate::{
-    controllers::fitness::remove_finalizers,
-    fleet::names,
+    controllers::{
+        fitness::remove_finalizers,
+        leadership::{fleet_lease, own_lease},
+    },
+    fleet::names::{self, FLEET_LEASE},
+    kubernetes::Client,
     problem::printable,
-    runtime::leadership::{FENCE, fence_lease, own_lease},
 };
 
 #[derive(clap::Args)]
@@ -26,7 +29,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
-    let client = arguments.connection.connect().await?.client;
+    let client = Client::management(arguments.connection.connect().await?.client, None);
     let (namespace, started) = (&arguments.namespace, Instant::now());
     // Releasing under a running operator would give the agents two managers.
     let mut own = own_lease(&client, namespace, Duration::ZERO);
@@ -42,9 +45,11 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         own.refresh().await?;
     }
     remove_finalizers(&client).await?;
-    match fence_lease(&client, namespace, Duration::ZERO).release().await? {
-        true => println!("Released Lease {namespace}/{FENCE}. Fleet's agent management resumes within seconds."),
-        false => println!("The operator does not hold Lease {namespace}/{FENCE}, so there is nothing to release."),
+    match fleet_lease(&client, namespace, Duration::ZERO).release().await? {
+        true => println!("Released Lease {namespace}/{FLEET_LEASE}. Fleet's agent management resumes within seconds."),
+        false => {
+            println!("The operator does not hold Lease {namespace}/{FLEET_LEASE}, so there is nothing to release.")
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,25 +1,26 @@
 //! `render`: an agent's manifests, from files alone.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use super::{
-    Error, files,
-    output::{self, Format},
-    run::supported_version,
+    files::{self, Manifest},
+    flags::supported_version,
+    output::{self, Error, Format},
 };
 use crate::{
     agent::{
         endpoint::Endpoint,
+        installation::Installation,
         render,
-        resolve::{Inputs, Installation, resolve},
+        resolve::{Origins, resolve},
         settings::Settings,
     },
     api::{
-        Key, Kind, ObjectId, RawObject,
-        agent_policy::{NAME, Policy},
-        cluster::Cluster,
+        Cluster, Key, Kind, Object,
+        agent_policy::{Policy, PolicySet, StoredPolicy},
     },
     controllers::caches::load_config,
     digest::Digest,
@@ -28,7 +29,6 @@ use crate::{
         tuning::{FleetController, Tuning},
         version::Version,
     },
-    json::JsonExt,
 };
 
 #[derive(clap::Args)]
@@ -60,9 +60,17 @@ fn hide_secrets(settings: &mut Settings) -> bool {
     for value in
         settings.env.value.as_array_mut().into_iter().flatten().filter_map(|variable| variable.get_mut("value"))
     {
-        *value = hidden(value.text("")).into();
+        *value = hidden(value.as_str().unwrap_or_default()).into();
     }
     before != (settings.client_id.value.clone(), settings.env.value.clone())
+}
+
+fn find<K: kube::Resource<DynamicType = ()> + DeserializeOwned>(
+    manifests: &[Manifest],
+    key: &Key,
+) -> Result<Option<K>, String> {
+    let id = Kind::of::<K>().id(key);
+    manifests.iter().find(|manifest| manifest.id == id).map(Manifest::decode).transpose()
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
@@ -71,15 +79,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         &arguments.files,
         &files::Namespaces { system: system_namespace, workspace: Some(&arguments.namespace) },
     )?;
-    let find = |kind: Kind, key: &Key| objects.iter().find(|object| ObjectId::of(object) == kind.id(key));
     let fleets_own = Key::new(system_namespace, names::CONTROLLER);
-    let config = match find(Kind::ConfigMap, &fleets_own) {
-        Some(map) => load_config(&RawObject::from_value(map)?),
-        None => return Err(format!("the files hold no ConfigMap {fleets_own}. Add it with -f.").into()),
-    };
-    let config = config.map_err(|error| format!("ConfigMap {fleets_own}: {error}. Correct it."))?;
-    let controller =
-        find(Kind::Deployment, &fleets_own).map(|found| FleetController::from_deployment_spec(&found["spec"]));
+    let map =
+        find(&objects, &fleets_own)?.ok_or(format!("the files hold no ConfigMap {fleets_own}. Add it with -f."))?;
+    let config = load_config(map).map_err(|error| format!("ConfigMap {fleets_own}: {error}. Correct it."))?;
+    let controller = find(&objects, &fleets_own)?.map(FleetController::from_deployment);
     let installation = Installation {
         system_namespace,
         config: &config,
@@ -88,30 +92,26 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         forced_version: arguments.fleet_version,
     };
 
-    let mut agents: Vec<(Key, Vec<Value>)> = Vec::new();
+    let mut agents: Vec<(Key, Vec<Object>)> = Vec::new();
     let mut has_hidden = false;
-    for object in objects.iter().filter(|object| object["kind"] == Kind::Cluster.name()) {
-        let cluster = Cluster::from_raw(&RawObject::from_value(object)?, None);
-        let secret =
-            cluster.kubeconfig_secret.as_ref().and_then(|key| find(Kind::Secret, key)).map(Endpoint::of_secret);
-        let policy_in = |namespace| {
-            find(Kind::AgentPolicy, &Key::new(namespace, NAME))
-                .map(|found| Ok::<_, Error>(Policy::from_raw(&RawObject::from_value(found)?).rules?))
-                .transpose()
-        };
-        let policies = [policy_in(cluster.key.namespace())?, policy_in(system_namespace)?];
-        let mut settings = resolve(Inputs {
-            secret: secret.as_ref(),
-            ..Inputs::new(installation, &cluster, policies.each_ref().map(Option::as_ref))
-        })?;
+    let policy = |key: &Key| Some(Arc::new(Policy::from(find::<StoredPolicy>(&objects, key).ok()??)));
+    for manifest in objects.iter().filter(|manifest| manifest.id.kind == Kind::Cluster) {
+        let cluster: Cluster = manifest.decode()?;
+        let secret = cluster.kubeconfig_secret.as_ref().map_or(Ok(None), |key| find(&objects, key))?;
+        let secret = secret.as_ref().map(Endpoint::of_secret);
+        let policies = PolicySet::for_cluster(&cluster.key, system_namespace, policy).checked()?;
+        let mut settings =
+            resolve(Origins { secret: secret.as_ref(), ..Origins::new(installation, &cluster, &policies) })?;
         settings.notes.iter().for_each(|note| output::note(&format!("{}: {note}", cluster.key)));
         has_hidden |= !arguments.show_secrets && hide_secrets(&mut settings);
-        let mut manifests = render::manifests(&settings);
+        let mut manifests = render::first_installation(&settings);
         for name in settings.copied_pull_secrets() {
-            let original = find(Kind::Secret, &fleets_own.sibling(name));
+            let original = find(&objects, &fleets_own.sibling(name))?;
             has_hidden |= original.is_some() && !arguments.show_secrets;
             manifests.extend(
-                original.filter(|_| arguments.show_secrets).map(|secret| render::secret_copy(&settings, name, secret)),
+                original
+                    .filter(|_| arguments.show_secrets)
+                    .map(|secret| render::secret_copy(&settings, name, &secret).into()),
             );
         }
         agents.push((cluster.key, manifests));
@@ -122,14 +122,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
 
     match arguments.output {
         Format::Json => {
-            let items: Vec<&Value> = agents.iter().flat_map(|(_, manifests)| manifests).collect();
+            let items: Vec<&Object> = agents.iter().flat_map(|(_, manifests)| manifests).collect();
             output::structured(Format::Json, &json!({"apiVersion": "v1", "kind": "List", "items": items}));
         }
         Format::Yaml => {
             for (cluster, manifest) in
                 agents.iter().flat_map(|(key, manifests)| manifests.iter().map(move |m| (key, m)))
             {
-                output::print(&format!("---\n# Cluster {cluster}\n{}", goyaml::document(manifest)));
+                output::print(&format!("---\n# Cluster {cluster}\n{}", goyaml::document(&json!(manifest))));
             }
         }
     }

@@ -10,21 +10,25 @@ use tokio::{
 };
 use tracing::Level;
 
-use super::{Error, connection, positive_duration};
+use super::{
+    connection,
+    flags::{AgentArguments, positive_duration},
+    output::Error,
+};
 use crate::{
     agent::unknown_version,
-    controllers::{self, Context, Options, fitness::Candidate},
+    controllers::{
+        self,
+        context::{Context, Options},
+        leadership::{Leadership, Timings},
+    },
     fleet::{
         names,
         tuning::{Announcement, Tuning},
-        version::Version,
     },
+    kubernetes::{self, WriteFence},
     limits,
-    runtime::{
-        client::{Client, WriteGate},
-        leadership::{Leadership, Timings},
-    },
-    telemetry::{Telemetry, health, logs},
+    telemetry::{Telemetry, logs, probes},
 };
 
 #[derive(clap::Args)]
@@ -89,22 +93,6 @@ pub struct Arguments {
     shard_id: Option<String>,
 }
 
-/// The flags that decide what agents get, which commands that predict a change take too.
-#[derive(clap::Args, Clone, Default)]
-pub struct AgentArguments {
-    /// The Fleet version whose manifest agents get [default: that of the image's tag]
-    #[arg(long, env = "OPERATOR_FLEET_VERSION", value_parser = supported_version, value_name = "VERSION")]
-    pub fleet_version: Option<Version>,
-    /// A credential plugin that downstream kubeconfigs may run, such as aws-iam-authenticator
-    #[arg(long, env = "OPERATOR_ALLOW_EXEC", value_delimiter = ',', value_name = "COMMAND")]
-    pub allow_exec: Vec<String>,
-}
-
-pub fn supported_version(text: &str) -> Result<Version, String> {
-    let version = text.parse().ok().filter(|version: &Version| version.is_supported());
-    version.ok_or_else(|| format!("not a version from {} to {}", Version::OLDEST.minor(), Version::NEWEST))
-}
-
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|text| !text.is_empty())
 }
@@ -127,7 +115,8 @@ fn timings(fence: Duration) -> Result<Timings, Error> {
 /// The controllers' own thread, so that no reconcile can hold up the Leases and the probes. The API
 /// servers set the pace long before it is busy. More threads would each take a heap, and wake each other.
 fn worker() -> std::io::Result<&'static Runtime> {
-    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    // Deeply nested YAML needs more than the default stack in a debug build.
+    let runtime = Builder::new_multi_thread().worker_threads(1).thread_stack_size(4 << 20).enable_all().build()?;
     // It lasts as long as the process: dropping it would wait for any name lookup that hangs.
     Ok(Box::leak(Box::new(runtime)))
 }
@@ -183,28 +172,29 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let listener =
         listener.map_err(|error| format!("cannot listen on {}: {error}. Change --listen.", arguments.listen))?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), address = %listener.local_addr()?, "listening");
-    tokio::spawn(health::serve(listener, telemetry.clone()));
+    tokio::spawn(probes::serve(listener, telemetry.clone()));
 
     let mut leadership =
-        Leadership::new(&connection.client, &arguments.namespace, timings, arguments.takeover, telemetry.clone());
-    leadership.annotate(Announcement::ANNOTATION, serde_json::to_string(&announcement)?);
+        Leadership::new(options.clone(), connection.client, timings, arguments.takeover, telemetry.clone());
+    leadership.own.annotations.insert(Announcement::ANNOTATION.to_owned(), serde_json::to_string(&announcement)?);
     let worker = worker()?;
-    let client = worker.spawn(async { Client::new(connection.config) }).await??;
-    let controllers =
-        |gate| worker.spawn(controllers::run(Context::new(options.clone(), client.clone(), gate, telemetry.clone())));
-    let candidate =
-        Candidate(|| Context::new(options.clone(), connection.client.clone(), WriteGate::default(), Arc::default()));
+    let client = worker.spawn(async { kubernetes::connect(connection.config) }).await??;
+    let controllers = |fence| {
+        let (options, client, telemetry) = (options.clone(), client.clone(), telemetry.clone());
+        // A client's tasks and timers belong to the runtime on which it is made.
+        worker.spawn(async { controllers::run(Context::new(options, client, fence, telemetry)).await })
+    };
     let operate = async {
         if arguments.observe {
-            // The gate never opens.
-            let _ = controllers(WriteGate::default()).await;
+            // The fence never opens.
+            let _ = controllers(WriteFence::default()).await;
             return;
         }
         loop {
-            leadership.acquire(&candidate).await;
-            let mut term = controllers(leadership.gate());
+            leadership.acquire().await;
+            let mut term = controllers(leadership.fence.clone());
             tokio::select! {
-                () = leadership.keep(&candidate) => {
+                () = leadership.keep() => {
                     term.abort();
                     let _ = term.await;
                 }

@@ -3,25 +3,24 @@
 use std::{collections::BTreeMap, process::ExitCode};
 
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
-    Error,
     fleet_view::{self, list_all},
-    output::{self, Tone},
+    output::{self, Error, Tone},
 };
 use crate::{
-    agent::report::Urgency,
+    agent::agent_state::Urgency,
     api::{
-        Key, Kind, OPERATOR,
-        fleet_agent::{Change, FleetAgentStatus, Held, READY},
+        Cluster, Key, OPERATOR, ObjectExt,
+        agent_policy::{RolloutStatus, StoredPolicy},
+        fleet_agent::{Change, FleetAgentStatus, Held, READY, StoredFleetAgent},
     },
-    json::JsonExt,
-    runtime::{
-        client::{Client, Selector},
-        leadership::FENCE,
-    },
+    fleet::names::FLEET_LEASE,
+    kubernetes::{Client, Selector},
+    rollout,
 };
 
 #[derive(clap::Args)]
@@ -58,10 +57,6 @@ pub fn tone(state: &str) -> Tone {
     }
 }
 
-pub fn report_of(object: Option<&Value>) -> FleetAgentStatus {
-    object.and_then(|report| serde_json::from_value(report["status"].clone()).ok()).unwrap_or_default()
-}
-
 /// The reason and message of the Ready condition.
 pub fn state_of(report: &FleetAgentStatus) -> (&str, &str) {
     let missing = ("NoReport", "The operator has not reported on it. Check that it runs, and does not only observe.");
@@ -71,13 +66,13 @@ pub fn state_of(report: &FleetAgentStatus) -> (&str, &str) {
 /// Who holds the Leases. Reports go stale while nobody does.
 async fn manager(client: &Client, namespace: &str) -> String {
     let holder = async |name| {
-        let lease = client.get(&Kind::Lease.named(namespace, name)).await?.unwrap_or_default();
-        let age = lease.time("/spec/renewTime").map(|renewed| Timestamp::now().duration_since(renewed).as_secs());
-        let is_live = age.is_some() && age <= lease.at("/spec/leaseDurationSeconds").as_i64();
-        Ok::<_, Error>(if is_live { lease.text("/spec/holderIdentity").to_owned() } else { String::new() })
+        let lease = client.get::<Lease>(&Key::new(namespace, name)).await?.and_then(|it| it.spec).unwrap_or_default();
+        let age = lease.renew_time.map(|renewed| Timestamp::now().duration_since(renewed.0).as_secs());
+        let is_live = age.is_some() && age <= lease.lease_duration_seconds.map(i64::from);
+        Ok::<_, Error>(lease.holder_identity.filter(|_| is_live).unwrap_or_default())
     };
-    match (holder(FENCE).await, holder(OPERATOR).await) {
-        (Ok(fence), _) if !fence.is_empty() && fence != OPERATOR => format!("Fleet ({fence})"),
+    match (holder(FLEET_LEASE).await, holder(OPERATOR).await) {
+        (Ok(fleet), _) if !fleet.is_empty() && fleet != OPERATOR => format!("Fleet ({fleet})"),
         (_, Ok(leader)) if leader.is_empty() => "nobody, so this may be out of date".to_owned(),
         (_, Ok(leader)) => format!("{OPERATOR} ({leader})"),
         (_, Err(_)) => "unknown".to_owned(),
@@ -87,10 +82,11 @@ async fn manager(client: &Client, namespace: &str) -> String {
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let (client, workspace) = (arguments.view.client().await?, arguments.view.workspace());
     let clusters = fleet_view::select(&client, workspace, &arguments.clusters, &arguments.selector).await?;
-    let reports = list_all(&client, Kind::FleetAgent, Selector { namespace: workspace, ..Selector::default() }).await?;
-    let reports: BTreeMap<Key, &Value> = reports.iter().map(|report| (Key::of(report), report)).collect();
-    let row = |cluster: &Value| {
-        let (key, report) = (Key::of(cluster), report_of(reports.get(&Key::of(cluster)).copied()));
+    let reports =
+        list_all::<StoredFleetAgent>(&client, Selector { namespace: workspace, ..Selector::default() }).await?;
+    let mut reports: BTreeMap<_, _> = reports.into_iter().map(|report| (report.key(), report.status)).collect();
+    let row = |cluster: &Cluster| {
+        let (key, report) = (&cluster.key, reports.remove(&cluster.key).unwrap_or_default());
         let (state, message) = state_of(&report);
         Row {
             namespace: key.namespace().to_owned(),
@@ -98,7 +94,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             state: state.to_owned(),
             message: message.to_owned(),
             version: report.applied.as_ref().map(|applied| applied.version.clone()).unwrap_or_default(),
-            last_seen: cluster.time("/status/agent/lastSeen"),
+            last_seen: cluster.check_in.map(|check_in| check_in.last_seen),
             last_change: report.changes.first().cloned(),
             hold: report.hold.clone(),
             old_endpoint: report.details.old_endpoint.clone(),
@@ -110,11 +106,9 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     rows.iter().for_each(|row| *states.entry(&row.state).or_default() += 1);
     let manager = manager(&client, &arguments.view.system_namespace).await;
 
-    let policies = list_all(&client, Kind::AgentPolicy, Selector::default()).await.unwrap_or_default();
-    let rollouts: BTreeMap<String, &Value> =
-        (policies.iter().map(|policy| (Key::of(policy).to_string(), policy.at("/status/rollout"))))
-            .filter(|(_, rollout)| rollout.is_object())
-            .collect();
+    let policies = list_all::<StoredPolicy>(&client, Selector::default()).await.unwrap_or_default();
+    let rollouts: BTreeMap<_, _> =
+        policies.into_iter().filter_map(|policy| Some((policy.key().to_string(), policy.status.rollout?))).collect();
 
     if let Some(format) = arguments.view.output {
         output::structured(
@@ -127,14 +121,12 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let summary = format!("{}: {}", output::count(rows.len(), "Cluster"), states.join(", "));
     output::line(Tone::Plain, summary.trim_end_matches(": "));
     output::line(Tone::Plain, &format!("Managed by: {manager}"));
-    for (policy, rollout) in rollouts {
-        let counts =
-            ["updated", "changing", "waiting", "failed"].map(|name| format!("{} {name}", rollout[name])).join(", ");
-        let tone = if rollout["phase"] == crate::agent::pacing::HALTED { Tone::Bad } else { Tone::Plain };
-        output::line(
-            tone,
-            &format!("Rollout of {policy}: {}; {counts}, {} set aside", rollout.text("/phase"), rollout["setAside"]),
+    for (policy, RolloutStatus { phase, updated, changing, waiting, failed, set_aside, .. }) in rollouts {
+        let counts = format!(
+            "{updated} updated, {changing} changing, {waiting} waiting, {failed} failed, {set_aside} set aside"
         );
+        let tone = if phase == rollout::HALTED { Tone::Bad } else { Tone::Plain };
+        output::line(tone, &format!("Rollout of {policy}: {phase}; {counts}"));
     }
     for (lag, heading) in [
         ("Moving", "Still on an old management URL or CA"),

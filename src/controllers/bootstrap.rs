@@ -2,26 +2,27 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use serde_json::{Value, json};
 
 use super::{
-    Context,
-    context::{Failure, Fleet, settle},
-    credentials, known_image, members,
+    context::{Context, Fleet},
+    credentials,
+    error::{Failure, RETRY, Requeue, set_aside},
+    known_image, members,
 };
 use crate::{
     agent::compare,
-    api::{Key, Kind, ObjectId, Write},
+    api::{Key, Kind, Object, ObjectExt, Write, marks},
     digest::Digest,
-    enrolment::{local, objects},
     fleet::{keys, names, objectset, version::Feature},
-    json::JsonExt,
-    runtime::{backoff, client::Selector, error::RequestError, queue::Reconciled},
+    kubernetes::{RequestError, Selector},
+    registration::{local, objects},
+    time,
 };
 
 /// Fleet's chart makes this account, with every right, for the local Cluster's kubeconfig.
 pub const ACCOUNT: &str = "fleet-controller-bootstrap";
-pub use crate::enrolment::local::KUBECONFIG_SECRET;
 
 fn is_local(fleet: &Fleet, cluster: &Key) -> bool {
     cluster.name() == names::LOCAL_CLUSTER && fleet.config.bootstrap.workspace() == Some(cluster.namespace())
@@ -45,25 +46,25 @@ pub fn is_about_to_write(context: &Context, cluster: &Key) -> bool {
     inputs(context, &fleet).is_some_and(|inputs| *context.bootstrapped.lock() != Some(inputs))
 }
 
-pub async fn reconcile(context: Arc<Context>) -> Reconciled {
+pub async fn reconcile(context: Arc<Context>) -> Requeue {
     if let Ok(fleet) = context.fleet() {
         known_image::record(&context, &fleet).await?;
     }
     let mut outcome = shared_objects(&context).await;
-    let mut next = backoff::jittered(context.options.repair_interval);
+    let mut next = time::jittered(context.options.repair_interval);
     if let Ok(fleet) = context.fleet()
         && let Some(inputs) = inputs(&context, &fleet)
     {
-        let local = settle(local_cluster(&context, &fleet).await)?;
+        let local = set_aside(local_cluster(&context, &fleet).await)?;
         *context.bootstrapped.lock() = Some(inputs);
-        context.queues.agents.add(&Key::new(&fleet.config.bootstrap.namespace, names::LOCAL_CLUSTER));
+        context.runners.clusters.wake(&Key::new(&fleet.config.bootstrap.namespace, names::LOCAL_CLUSTER));
         next = if local == Ok(false) { next.min(members::PATIENCE) } else { next };
         outcome = outcome.and(local.map(drop).map_err(Failure::Problem));
     }
-    if let Err(problem) = settle(outcome)? {
+    if let Err(problem) = set_aside(outcome)? {
         context.telemetry.metrics.count_error(problem.cause.name());
         tracing::warn!(reason = problem.cause.name(), "{problem}");
-        return Ok(Some(members::RETRY));
+        return Ok(Some(RETRY));
     }
     Ok(Some(next))
 }
@@ -71,7 +72,8 @@ pub async fn reconcile(context: Arc<Context>) -> Reconciled {
 async fn ensure_namespace(context: &Context, name: &str, set: &str) -> Result<(), RequestError> {
     let key = Key::global(name);
     if context.caches.namespaces.get(&key).is_none() {
-        context.send(&Write::Create(objectset::mark(Kind::Namespace.object(&key, json!({})), set))).await?;
+        let namespace = Namespace { metadata: key.metadata(), ..Namespace::default() };
+        context.send(&Write::create(&marks::in_set(namespace, set))).await?;
     }
     Ok(())
 }
@@ -83,10 +85,10 @@ async fn shared_objects(context: &Context) -> Result<(), Failure> {
     let installation = fleet.installation();
     let copies_resources = *installation.tuned(|tuning| tuning.copy_resources, false);
     for role in objects::shared_roles(fleet.version_or_newest(), copies_resources) {
-        let live = context.read(&ObjectId::of(&role)).await?;
+        let live = context.object(&role.id()).await?;
         // Without a known version, what the agents have is a better guess than ours.
         if live.is_none() || installation.version().is_ok() {
-            for write in compare::converge(&objectset::mark(role, objectset::BOOTSTRAP_DATA_SET), live.as_ref()) {
+            for write in compare::converge(&marks::in_set(role, objectset::BOOTSTRAP_DATA_SET), live.as_ref()) {
                 context.send(&write).await?;
             }
         }
@@ -104,17 +106,18 @@ async fn local_cluster(context: &Context, fleet: &Fleet<'_>) -> Result<bool, Fai
     let tolerations = controller.map_or(&[][..], |controller| &controller.tolerations);
     let wanted = local::objects(bootstrap, &context.options.own_endpoint, &user, tolerations);
     for object in &wanted {
-        if let Some(write) = local::converge(object, context.read(&ObjectId::of(object)).await?.as_ref()) {
+        if let Some(write) = local::converge(object, context.object(&object.id()).await?.as_ref()) {
             context.send(&write).await?;
         }
     }
 
     let labels = format!("{}={}", keys::SET_HASH, objectset::hash(objectset::BOOTSTRAP_SET, "", "", ""));
     for kind in [Kind::GitRepo, Kind::ClusterGroup, Kind::Cluster, Kind::Secret] {
-        for live in context.client.list(kind, Selector { labels: &labels, ..Selector::default() }).await? {
-            let is_wanted = wanted.iter().any(|object| ObjectId::of(object) == ObjectId::of(&live));
-            if !is_wanted && !live.is_deleting() && live.label(keys::SET_PRUNE) != "false" {
-                context.send(&Write::delete(&live)).await?;
+        let found = context.client.list_json(kind, Selector { labels: &labels, ..Selector::default() }).await?;
+        for live in found.iter().filter_map(Object::from_json) {
+            if !wanted.iter().any(|object| object.id() == live.id()) && !live.is_deleting() && !marks::is_pinned(&live)
+            {
+                context.send(&Write::delete(live.reference())).await?;
             }
         }
     }
@@ -124,7 +127,7 @@ async fn local_cluster(context: &Context, fleet: &Fleet<'_>) -> Result<bool, Fai
 /// The credentials for the local Cluster's kubeconfig. `None` while Kubernetes fills in the token.
 async fn local_user(context: &Context) -> Result<Option<Value>, Failure> {
     let account = context.fleet_key().sibling(ACCOUNT);
-    let Some(live) = context.read(&Kind::ServiceAccount.id(&account)).await? else {
+    let Some(live) = context.get::<ServiceAccount>(&account).await? else {
         return Ok(Some(local::inline_user(&context.options.own_user, |path| std::fs::read(path).ok())));
     };
     if !members::request_token(context, &account, live.uid()).await? {

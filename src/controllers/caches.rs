@@ -2,21 +2,27 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, Namespace, Secret, ServiceAccount},
+    rbac::v1::{ClusterRoleBinding, Role, RoleBinding},
+};
+use kube::{core::PartialObjectMeta, runtime::reflector::Store};
+
 use crate::{
     api::{
-        Key, Kind, ObjectId, RawObject,
-        agent_policy::Policy,
+        Cluster, Key, Kind, Object, ObjectExt, ObjectId, Registration, Token,
+        agent_policy::{Policy, StoredPolicy},
         bundle::{AgentBundle, BundleDeployment},
-        cluster::Cluster,
-        fleet_agent::ReportSummary,
         member::Member,
-        registration::Registration,
-        secret::{NamespaceMeta, SecretMeta},
-        token::Token,
+        namespace::NamespaceMeta,
+        secret::SecretMeta,
+        summary::FleetAgentSummary,
     },
     fleet::{config::Config, keys, names, tuning::FleetController},
-    json::JsonExt,
-    runtime::cache::{AnyCache, Cache, Scope, Status},
+    kubernetes::{
+        Readable, Selector,
+        cache::{AnyCache, Cache, Status},
+    },
 };
 
 /// The parsed ConfigMap, or why it does not parse.
@@ -26,7 +32,7 @@ pub struct Caches {
     pub config: Cache<LoadedConfig>,
     pub controller: Cache<FleetController>,
     pub clusters: Cache<Cluster>,
-    pub reports: Cache<ReportSummary>,
+    pub reports: Cache<FleetAgentSummary>,
     pub policies: Cache<Policy>,
     pub bundles: Cache<AgentBundle>,
     pub bundle_deployments: Cache<BundleDeployment>,
@@ -36,6 +42,9 @@ pub struct Caches {
     pub secrets: Cache<SecretMeta>,
     /// The accounts, roles and bindings of tokens and registrations.
     pub members: [Cache<Member>; 4],
+    /// The objects of `clusters` and `tokens`, as their controllers see them.
+    pub cluster_store: Store<Cluster>,
+    pub token_store: Store<Token>,
 }
 
 /// Index keys. Each has a prefix that no name can have, so that one cache can hold several indexes.
@@ -62,58 +71,59 @@ pub mod by {
     }
 }
 
-pub fn load_config(raw: &RawObject) -> LoadedConfig {
-    match RawObject::json(&raw.data).text("/config").trim() {
-        "" => Err("key \"config\" is missing or empty".to_owned()),
-        _ => Config::parse(RawObject::json(&raw.data).text("/config")).map(Arc::new).map_err(|error| error.to_string()),
-    }
+pub fn load_config(map: ConfigMap) -> LoadedConfig {
+    let text = map.data.unwrap_or_default().remove("config").filter(|text| !text.trim().is_empty());
+    Config::parse(&text.ok_or("key \"config\" is missing or empty")?).map(Arc::new).map_err(|error| error.to_string())
+}
+
+fn members<K: Readable + Into<Object>>(selector: Selector) -> Cache<Member> {
+    Cache::new(selector, |object: K| Member::of(&object.into())).indexed(|member| vec![by::owner(&member.owner)])
 }
 
 impl Caches {
     pub fn new(system_namespace: &str) -> Self {
-        let all = Scope::default;
-        let metadata = || Scope { is_metadata_only: true, ..all() };
-        let in_a_set = || Scope { labels: Some(keys::SET_HASH), ..all() };
-        let fleets_own = || Scope {
-            namespace: system_namespace.to_owned(),
-            fields: Some(format!("metadata.name={}", names::CONTROLLER)),
-            ..all()
-        };
-        let members = |kind| {
-            Cache::new(kind, in_a_set(), |raw, _| Member::from_raw(raw))
-                .indexed(|member| vec![by::owner(&member.owner)])
-        };
+        let (all, fields) = (Selector::default(), &format!("metadata.name={}", names::CONTROLLER));
+        let (in_a_set, fleets_own) =
+            (Selector { labels: keys::SET_HASH, ..all }, Selector { namespace: system_namespace, fields, ..all });
+        let clusters = Cache::new(all, Some).carrying_over(Cluster::carry_over).indexed(|cluster| {
+            let client = (!cluster.client_id.is_empty()).then(|| by::client(&cluster.client()));
+            let token = cluster.registered_token().map(|name| by::token(&cluster.key.sibling(name)));
+            client.into_iter().chain(token).chain(cluster.kubeconfig_secret.clone()).collect()
+        });
+        let ((clusters, cluster_store), (tokens, token_store)) =
+            (clusters.with_store(), Cache::new(all, Some).with_store());
         Self {
-            config: Cache::new(Kind::ConfigMap, fleets_own(), |raw, _| Some(load_config(raw))),
-            controller: Cache::new(Kind::Deployment, fleets_own(), |raw, _| {
-                Some(FleetController::from_deployment_spec(&RawObject::json(&raw.spec)))
-            }),
-            clusters: Cache::new(Kind::Cluster, all(), |raw, old| Some(Cluster::from_raw(raw, old))).indexed(
-                |cluster| {
-                    let client =
-                        (!cluster.client_id.is_empty()).then(|| by::client(&cluster.key.sibling(&cluster.client_id)));
-                    let token = cluster.registered_token.as_ref().map(|name| by::token(&cluster.key.sibling(name)));
-                    client.into_iter().chain(token).chain(cluster.kubeconfig_secret.clone()).collect()
+            config: Cache::new(fleets_own, |map| Some(load_config(map))),
+            controller: Cache::new(fleets_own, |deployment| Some(FleetController::from_deployment(deployment))),
+            clusters,
+            reports: Cache::new(all, |stored| Some(FleetAgentSummary::of(&stored))),
+            policies: Cache::new(all, |stored: StoredPolicy| Some(stored.into())),
+            bundles: Cache::new(in_a_set, AgentBundle::of),
+            bundle_deployments: Cache::new(all, BundleDeployment::of),
+            tokens,
+            registrations: Cache::new(all, Registration::of).carrying_over(Registration::carry_over).indexed(
+                |request| {
+                    let pending = (!request.is_granted).then(|| by::pending(request.key.namespace()));
+                    pending.into_iter().chain(request.cluster.clone()).chain([by::client(&request.client())]).collect()
                 },
             ),
-            reports: Cache::new(Kind::FleetAgent, all(), |raw, _| Some(ReportSummary::from_raw(raw))),
-            policies: Cache::new(Kind::AgentPolicy, all(), |raw, _| Some(Policy::from_raw(raw))),
-            bundles: Cache::new(Kind::Bundle, in_a_set(), |raw, _| AgentBundle::from_raw(raw)),
-            bundle_deployments: Cache::new(Kind::BundleDeployment, all(), |raw, _| BundleDeployment::from_raw(raw)),
-            tokens: Cache::new(Kind::ClusterRegistrationToken, all(), |raw, _| Some(Token::from_raw(raw))),
-            registrations: Cache::new(Kind::ClusterRegistration, all(), Registration::from_raw).indexed(|request| {
-                let pending = (!request.is_granted).then(|| by::pending(request.key.namespace()));
-                pending.into_iter().chain(request.cluster.clone()).chain([by::client(&request.client())]).collect()
-            }),
-            namespaces: Cache::new(Kind::Namespace, metadata(), |raw, _| Some(NamespaceMeta::from_raw(raw)))
+            namespaces: Cache::new(all, |namespace: PartialObjectMeta<Namespace>| Some(NamespaceMeta::of(&namespace)))
                 .indexed(|namespace| namespace.cluster.iter().cloned().collect()),
-            secrets: Cache::new(Kind::Secret, metadata(), |raw, old| Some(SecretMeta::from_raw(raw, old))).indexed(
-                |secret| {
+            secrets: Cache::new(all, |secret: PartialObjectMeta<Secret>| Some(SecretMeta::of(&secret)))
+                .carrying_over(SecretMeta::carry_over)
+                .indexed(|secret| {
                     let owner = secret.member.iter().map(|member| by::owner(&member.owner));
                     owner.chain(secret.legacy_account().cloned()).collect()
-                },
-            ),
-            members: [Kind::ServiceAccount, Kind::Role, Kind::RoleBinding, Kind::ClusterRoleBinding].map(members),
+                }),
+            members: [
+                members::<ServiceAccount>,
+                members::<Role>,
+                members::<RoleBinding>,
+                members::<ClusterRoleBinding>,
+            ]
+            .map(|new| new(in_a_set)),
+            cluster_store,
+            token_store,
         }
     }
 
@@ -138,26 +148,6 @@ impl Caches {
         self.all().find(|cache| cache.kind() == kind)
     }
 
-    /// Waits for the first list of a cache. `on_failure` hears why it is late.
-    pub async fn loaded(cache: &dyn AnyCache, mut on_failure: impl FnMut(&str)) {
-        let is_loaded = |status: &Status| {
-            if let Status::Failing(why) | Status::NotInstalled(why) = status {
-                on_failure(why);
-            }
-            *status == Status::Loaded
-        };
-        let _ = cache.status().wait_for(is_loaded).await;
-    }
-
-    /// Waits for one attempt at the first list. Before we are installed, our own kinds count as empty.
-    pub async fn first_attempt(cache: &dyn AnyCache) -> Result<(), String> {
-        match cache.status().wait_for(|status| *status != Status::Loading).await.as_deref() {
-            Ok(Status::NotInstalled(_)) if cache.kind().is_ours() => Ok(()),
-            Ok(Status::Failing(why) | Status::NotInstalled(why)) => Err(why.clone()),
-            _ => Ok(()),
-        }
-    }
-
     pub fn member(&self, id: &ObjectId) -> Option<Member> {
         match self.members.iter().find(|cache| cache.kind() == id.kind) {
             Some(cache) => cache.get(&id.key).as_deref().cloned(),
@@ -179,11 +169,20 @@ impl Caches {
         found
     }
 
-    /// The Clusters of a workspace that have a clientID, oldest first. The first one owns it.
-    pub fn clusters_of_client(&self, client: &Key) -> Vec<Arc<Cluster>> {
-        let mut clusters: Vec<_> = self.clusters.find(&by::client(client)).into_iter().map(|(_, c)| c).collect();
-        clusters.sort_by(|a, b| a.seniority().cmp(&b.seniority()));
-        clusters
+    /// Of the Clusters that share a workspace and a clientID, the oldest owns it.
+    pub fn cluster_of_client(&self, client: &Key) -> Option<Arc<Cluster>> {
+        let clusters = self.clusters.find(&by::client(client)).into_iter();
+        clusters.min_by_key(|(key, cluster)| (cluster.created(), key.clone())).map(|(_, cluster)| cluster)
+    }
+
+    /// Not that of an earlier Cluster of the same name.
+    pub fn report_of(&self, cluster: &Cluster) -> Option<Arc<FleetAgentSummary>> {
+        self.reports.get(&cluster.key).filter(|report| *report.cluster_uid == *cluster.uid())
+    }
+
+    /// The BundleDeployment of the Cluster's agent itself.
+    pub fn agent_deployment(&self, cluster: &Cluster) -> Option<Arc<BundleDeployment>> {
+        self.bundle_deployments.get(&Key::new(&self.namespace_of(cluster), cluster.bundle().name()))
     }
 
     /// Oldest first.
@@ -196,9 +195,9 @@ impl Caches {
     /// The Cluster's namespace. Its agent is given the Secrets there, and can write the status, so
     /// the status is believed only if that namespace was made for this Cluster.
     pub fn namespace_of(&self, cluster: &Cluster) -> String {
-        let claimed = self.namespaces.get(&Key::global(&cluster.namespace));
+        let claimed = self.namespaces.get(&Key::global(&cluster.claimed_namespace));
         match claimed.is_some_and(|namespace| namespace.cluster.as_ref() == Some(&cluster.key)) {
-            true => cluster.namespace.to_string(),
+            true => cluster.claimed_namespace.to_string(),
             false => cluster.default_namespace(),
         }
     }
@@ -214,12 +213,12 @@ impl Caches {
     /// Whether the API server has marked the account's token as used.
     pub fn is_used(&self, account: &Key) -> bool {
         let secret = self.secrets.get(&account.sibling(&names::account_secret(account.name())));
-        secret.is_some_and(|secret| secret.account_token.as_ref().is_some_and(|token| token.used.is_some()))
+        secret.is_some_and(|secret| secret.used().is_some())
     }
 
     /// When we learnt that the request's credential has been used.
     pub fn used_since(&self, request: &Registration, cluster_namespace: &str) -> Option<std::time::Instant> {
-        self.token_secrets(request, cluster_namespace).filter_map(|secret| secret.account_token.as_ref()?.used).min()
+        self.token_secrets(request, cluster_namespace).filter_map(|secret| secret.used()).min()
     }
 
     /// The Secrets that hold a token for the request's account.
@@ -231,5 +230,25 @@ impl Caches {
         let account = request.account(cluster_namespace);
         let usual = self.secrets.get(&account.sibling(&names::account_secret(account.name())));
         self.secrets.find(&account).into_iter().map(|(_, secret)| secret).chain(usual)
+    }
+}
+
+/// Waits for the first list of a cache. `on_failure` hears why it is late.
+pub async fn loaded(cache: &dyn AnyCache, mut on_failure: impl FnMut(&str)) {
+    let is_loaded = |status: &Status| {
+        if let Status::Failing(why) | Status::NotInstalled(why) = status {
+            on_failure(why);
+        }
+        *status == Status::Loaded
+    };
+    let _ = cache.status().wait_for(is_loaded).await;
+}
+
+/// Waits for one attempt at the first list. Before we are installed, our own kinds count as empty.
+pub async fn first_attempt(cache: &dyn AnyCache) -> Result<(), String> {
+    match cache.status().wait_for(|status| *status != Status::Loading).await.as_deref() {
+        Ok(Status::NotInstalled(_)) if cache.kind().is_ours() => Ok(()),
+        Ok(Status::Failing(why) | Status::NotInstalled(why)) => Err(why.clone()),
+        _ => Ok(()),
     }
 }

@@ -2,32 +2,36 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
 
-use super::{agent::Memories, caches::Caches, handover::Handover, signing_keys::SigningKeys};
+use super::{caches::Caches, memory::Memories, runner::Runner, signing_keys::SigningKeys};
 use crate::{
-    agent::{endpoint::Endpoint, resolve::Installation, unknown_version},
-    api::{Key, Kind, ObjectId, RawObject, Write},
+    agent::{endpoint::Endpoint, gate::RepairBudget, installation::Installation, unknown_version},
+    api::{Key, Kind, Object, ObjectExt, ObjectId, Reference, Write, agent_policy::PolicySet},
     digest::Digest,
     fleet::{
         config::Config,
         names,
-        objectset::Owner,
         tuning::{FleetController, Tuning},
         version::Version,
     },
+    kubernetes::{Client, Readable, RequestError, WriteFence},
     problem::{Cause, Problem},
-    runtime::{
-        client::{Client, WriteGate},
-        error::RequestError,
-        queue::Queue,
-    },
+    registration::objects::TokenValues,
     telemetry::{
         Telemetry,
         events::{self, Severity},
     },
 };
+
+/// Each round of the rollout controller looks at every Cluster, so a burst of news is gathered into one.
+const GATHERING: Duration = Duration::from_millis(100);
+/// With many Clusters it takes longer, so that the rounds keep to a small share of the time.
+const GATHERING_PER_CLUSTER: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -44,7 +48,7 @@ pub struct Options {
     pub clusters_per_token: usize,
     /// The credential plugins that kubeconfigs may run.
     pub allowed_commands: Vec<String>,
-    /// Look and report, but write nothing.
+    /// Check and report, but write nothing.
     pub is_observing: bool,
     /// How we reach the management cluster, which is how the local agent does.
     pub own_endpoint: Endpoint,
@@ -52,42 +56,36 @@ pub struct Options {
     pub own_user: Value,
 }
 
-pub struct Queues {
-    /// By Cluster.
-    pub agents: Queue,
-    pub tokens: Queue,
+pub struct Runners {
+    pub clusters: Arc<Runner>,
+    pub tokens: Arc<Runner>,
     /// By workspace and clientID.
-    pub registrations: Queue,
-    /// By the name of a registration that is gone.
-    pub orphans: Queue,
-    pub bootstrap: Queue,
-    pub rollouts: Queue,
-}
-
-impl Queues {
-    pub fn wake_bootstrap(&self) {
-        self.bootstrap.add(&Key::global("bootstrap"));
-    }
+    pub registrations: Arc<Runner>,
+    pub cleanup: Arc<Runner>,
+    pub bootstrap: Arc<Runner>,
+    pub rollouts: Arc<Runner>,
 }
 
 pub struct Context {
     pub options: Options,
     pub client: Client,
     pub caches: Caches,
-    pub queues: Queues,
+    pub runners: Runners,
     pub telemetry: Arc<Telemetry>,
-    pub agents: Memories,
+    pub memories: Memories,
+    pub repair_budget: Mutex<RepairBudget>,
     /// For each token, a digest of what its values Secret was last checked against.
     pub checked_values: Mutex<HashMap<Key, Digest>>,
-    pub new_values: Handover,
+    /// Imports that wait for the values of a new token, by its UID.
+    pub awaited_values: Mutex<HashMap<String, oneshot::Sender<TokenValues>>>,
     pub signing_keys: SigningKeys,
     /// The last agent image whose manifest we knew, if any, once it has been recorded or looked up.
     pub known_image: tokio::sync::Mutex<Option<Option<String>>>,
     /// A digest of the settings for which the local Cluster was last written.
     pub bootstrapped: Mutex<Option<Digest>>,
     /// Secrets that `plan` is to assume in place of the stored ones.
-    pub proposed_secrets: Mutex<HashMap<Key, Value>>,
-    gate: WriteGate,
+    pub proposed_secrets: Mutex<HashMap<Key, Secret>>,
+    fence: WriteFence,
     last_good_config: Mutex<Option<Arc<Config>>>,
 }
 
@@ -115,70 +113,77 @@ impl Fleet<'_> {
     }
 }
 
-/// Why a reconcile stopped.
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    /// It will not pass by itself, so the user must hear of it.
-    #[error(transparent)]
-    Problem(Problem),
-    /// A request to the management cluster that is worth repeating.
-    #[error(transparent)]
-    Transient(RequestError),
-}
-
-impl From<Problem> for Failure {
-    fn from(problem: Problem) -> Self {
-        Self::Problem(problem)
-    }
-}
-
-impl From<RequestError> for Failure {
-    fn from(error: RequestError) -> Self {
-        match error.code() {
-            Some(400 | 403 | 413 | 422) => {
-                let remedy = "Check that object, the operator's RBAC and the admission policy.";
-                Self::Problem(Problem::new(Cause::ManagementError, "Management cluster", error, remedy))
-            }
-            _ => Self::Transient(error),
-        }
-    }
-}
-
-/// Sets a problem aside to be reported, and leaves a transient error to `?`.
-pub fn settle<T>(result: Result<T, Failure>) -> Result<Result<T, Problem>, RequestError> {
-    match result {
-        Ok(value) => Ok(Ok(value)),
-        Err(Failure::Problem(problem)) => Ok(Err(problem)),
-        Err(Failure::Transient(error)) => Err(error),
-    }
-}
-
 impl Context {
-    pub fn new(options: Options, client: Client, gate: WriteGate, telemetry: Arc<Telemetry>) -> Arc<Self> {
-        let queue = |name| Queue::new(name, telemetry.metrics.queue(name));
+    pub fn new(options: Options, client: kube::Client, fence: WriteFence, telemetry: Arc<Telemetry>) -> Arc<Self> {
+        let runner = |name| Runner::new(name, &telemetry);
+        // An observer runs the Cluster controller alone.
+        let writer = |name| runner(name).idle(options.is_observing);
+        let runners = Runners {
+            clusters: runner("agent").into(),
+            tokens: writer("token").into(),
+            registrations: writer("registration").hiding_names().into(),
+            cleanup: writer("cleanup").into(),
+            bootstrap: writer("bootstrap").into(),
+            rollouts: writer("rollout").into(),
+        };
         Arc::new(Self {
+            client: Client::management(client, Some(fence.clone())),
             caches: Caches::new(&options.system_namespace),
-            queues: Queues {
-                agents: queue("agent"),
-                tokens: queue("token"),
-                registrations: queue("registration").hiding_names(),
-                orphans: queue("cleanup"),
-                bootstrap: queue("bootstrap"),
-                rollouts: queue("rollout"),
-            },
-            agents: Memories::default(),
+            runners,
+            memories: Memories::default(),
+            repair_budget: Mutex::new(RepairBudget::new(options.repairs_per_minute)),
             checked_values: Mutex::default(),
-            new_values: Handover::default(),
+            awaited_values: Mutex::default(),
             signing_keys: SigningKeys::default(),
             known_image: Default::default(),
             bootstrapped: Mutex::default(),
+            proposed_secrets: Mutex::default(),
             last_good_config: Mutex::default(),
             options,
-            client: client.gated(gate.clone()),
-            gate,
+            fence,
             telemetry,
-            proposed_secrets: Mutex::default(),
         })
+    }
+
+    pub fn wake_bootstrap(&self) {
+        self.runners.bootstrap.wake(&Key::global("bootstrap"));
+    }
+
+    pub fn wake_rollouts(&self) {
+        let clusters = self.caches.clusters.len().try_into().unwrap_or(u32::MAX);
+        self.runners.rollouts.wake_after(&Key::global("rollouts"), GATHERING.max(GATHERING_PER_CLUSTER * clusters));
+    }
+
+    pub fn wake_all_clusters(&self) {
+        self.caches.clusters.values().iter().for_each(|cluster| self.runners.clusters.wake(&cluster.key));
+    }
+
+    pub fn wake_all_tokens(&self) {
+        self.caches.tokens.values().iter().for_each(|token| self.runners.tokens.wake(&token.key()));
+    }
+
+    /// One controller serves three kinds, so the name in its keys is `Kind:name`.
+    pub fn clean_up_after(&self, owner: &ObjectId) {
+        self.runners.cleanup.wake(&owner.key.sibling(&format!("{}:{}", owner.kind, owner.key.name())));
+    }
+
+    pub fn forget_cluster(&self, key: &Key) {
+        self.memories.forget(key);
+        self.repair_budget.lock().cancel(key);
+        self.telemetry.metrics.census.forget(key);
+        self.wake_rollouts();
+    }
+
+    pub fn policies(&self, cluster: &Key) -> PolicySet {
+        PolicySet::for_cluster(cluster, &self.options.system_namespace, |key| self.caches.policies.get(key))
+    }
+
+    /// The write that deletes a Cluster's Bundle, if that is ours to delete.
+    pub fn bundle_removal(&self, cluster: &Key) -> Option<Write> {
+        let key = cluster.sibling(&names::agent_bundle(cluster.name()));
+        let is_ours = self.last_good_fleet().is_ok_and(|fleet| !fleet.config.leave_bundles_alone);
+        let bundle = self.caches.bundles.get(&key).filter(|bundle| is_ours && !bundle.is_deleting)?;
+        Some(Write::delete(Kind::Bundle.id(&key).with_uid(&bundle.uid)))
     }
 
     /// The name of both Fleet's ConfigMap and its Deployment.
@@ -216,34 +221,43 @@ impl Context {
     pub async fn send(&self, write: &Write) -> Result<Value, RequestError> {
         tracing::debug!("{write}");
         let stored = self.client.send(write).await?;
-        self.note(&stored);
+        self.note(write.id.kind, &stored);
         Ok(stored)
     }
 
-    /// Reads past the caches.
-    pub async fn read(&self, id: &ObjectId) -> Result<Option<Value>, RequestError> {
-        Ok(self.client.get(id).await?.inspect(|object| self.note(object)))
+    /// Reads past the caches, which learn the result too.
+    pub async fn get<K: Readable + Serialize>(&self, key: &Key) -> Result<Option<K>, RequestError> {
+        Ok(self.client.get(key).await?.inspect(|object| self.note(Kind::of::<K>(), &json!(object))))
     }
 
-    pub async fn secret(&self, key: &Key) -> Result<Option<Value>, RequestError> {
+    /// Like [`Context::get`], for a custom resource or a kind that is known only at run time.
+    pub async fn get_json<T: DeserializeOwned>(&self, id: &ObjectId) -> Result<Option<T>, RequestError> {
+        let object = self.client.get_json::<Value>(id).await?.inspect(|object| self.note(id.kind, object));
+        object.map(|object| serde_json::from_value(object).map_err(|_| RequestError::undecodable(id))).transpose()
+    }
+
+    pub async fn object(&self, id: &ObjectId) -> Result<Option<Object>, RequestError> {
+        self.get_json(id)
+            .await?
+            .map(|object| Object::from_json(&object).ok_or_else(|| RequestError::undecodable(id)))
+            .transpose()
+    }
+
+    pub async fn secret(&self, key: &Key) -> Result<Option<Secret>, RequestError> {
         let proposed = self.proposed_secrets.lock().get(key).cloned();
-        if proposed.is_some() { Ok(proposed) } else { self.read(&Kind::Secret.id(key)).await }
+        if proposed.is_some() { Ok(proposed) } else { self.get(key).await }
     }
 
     /// Makes a downstream client obey our Leases, and times its requests.
-    pub fn downstream(&self, client: Client) -> Client {
-        client.gated(self.gate.clone()).timed(self.telemetry.metrics.downstream_duration.clone())
+    pub fn downstream(&self, client: kube::Client) -> Client {
+        Client::downstream(client, self.fence.clone(), self.telemetry.metrics.downstream_duration.clone())
     }
 
-    fn note(&self, object: &Value) {
-        if let Ok(raw) = RawObject::from_value(object)
-            && let Some(cache) = self.caches.of(ObjectId::of(object).kind)
-        {
-            cache.note(&raw);
-        }
+    fn note(&self, kind: Kind, object: &Value) {
+        self.caches.of(kind).inspect(|cache| cache.note(object));
     }
 
-    pub async fn announce(&self, regarding: &Owner<'_>, severity: Severity, reason: &str, message: &str) {
+    pub async fn announce(&self, regarding: Reference, severity: Severity, reason: &str, message: &str) {
         events::publish(&self.client, regarding, severity, reason, message).await;
     }
 }

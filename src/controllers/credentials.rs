@@ -5,16 +5,18 @@
 
 use std::{sync::Once, time::Duration};
 
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 
-use super::{Context, context::Failure, members};
+use super::{context::Context, error::Failure, members};
 use crate::{
-    agent::observed::{Access, Account},
-    api::{Key, Kind, Write, secret::ACCOUNT_ANNOTATION},
-    enrolment::objects,
-    json::JsonExt,
+    agent::snapshot::Account,
+    api::{
+        Key, Kind, ObjectExt, SecretExt, Write,
+        secret::{ACCOUNT_ANNOTATION, ACCOUNT_UID_ANNOTATION},
+    },
+    kubernetes::RequestError,
     problem::{Cause, Problem},
-    runtime::error::RequestError,
+    registration::objects,
 };
 
 const SECOND_OPINION: Duration = Duration::from_secs(1);
@@ -46,52 +48,52 @@ pub async fn is_refused(context: &Context, token: &str) -> Result<bool, RequestE
 
 /// The caches may lag, so an account's absence is confirmed first.
 pub async fn account_exists(context: &Context, account: &Account) -> Result<bool, RequestError> {
-    let id = Kind::ServiceAccount.id(&account.secret.sibling(account.secret.name().trim_end_matches("-token")));
-    let secret = context.caches.secrets.get(&account.secret);
+    let key = account.secret();
+    let id = Kind::ServiceAccount.id(&key.sibling(key.name().trim_end_matches("-token")));
+    let secret = context.caches.secrets.get(&key);
     let is_known = secret.is_some_and(|it| it.account_token.as_ref().is_some_and(|it| *it.account_uid == account.uid));
     if is_known && context.caches.member(&id).is_some_and(|member| member.uid.to_string() == account.uid) {
         return Ok(true);
     }
-    let Some(secret) = context.read(&Kind::Secret.id(&account.secret)).await? else { return Ok(false) };
-    let owner = account.secret.sibling(secret.annotation(ACCOUNT_ANNOTATION));
-    Ok(context.read(&Kind::ServiceAccount.id(&owner)).await?.is_some_and(|live| live.uid() == account.uid))
+    let Some(secret) = context.get::<Secret>(&key).await? else { return Ok(false) };
+    let owner = key.sibling(secret.annotation(ACCOUNT_ANNOTATION).unwrap_or_default());
+    Ok(context.get::<ServiceAccount>(&owner).await?.is_some_and(|live| live.uid() == account.uid))
 }
 
-/// For a credential that an agent has stored. One that names no account is not ours to judge.
-pub async fn is_revoked(context: &Context, credential: &Access<'_>) -> Result<bool, RequestError> {
-    let Some(account) = credential.account() else { return Ok(false) };
-    Ok(!account_exists(context, &account).await? || is_refused(context, &credential.token).await?)
+/// For the token of a credential that an agent has stored. One that names no account is not ours to judge.
+pub async fn is_revoked(context: &Context, token: &str) -> Result<bool, RequestError> {
+    let Some(account) = Account::of(token) else { return Ok(false) };
+    Ok(!account_exists(context, &account).await? || is_refused(context, token).await?)
 }
 
 /// The account's token, if the management cluster accepts it. `None` while Kubernetes makes one.
 pub async fn live_token(context: &Context, account: &Key) -> Result<Option<String>, Failure> {
     let Some(secret) = members::read_token(context, account).await? else { return Ok(None) };
-    let token = secret.secret_text("token");
+    let token = secret.entry("token");
     if !is_refused(context, &token).await? {
         return Ok(Some(token));
     }
     // The API server refuses a new token until its own cache has the Secret.
-    let created = secret.time("/metadata/creationTimestamp").unwrap_or_default();
-    if members::remaining(created, members::PATIENCE).is_none() {
+    if members::remaining(secret.created(), members::PATIENCE).is_none() {
         replace(context, account, &secret).await?;
     }
     Ok(None)
 }
 
-async fn replace(context: &Context, account: &Key, secret: &Value) -> Result<(), Failure> {
-    if context.signing_keys.note_refused(&secret.secret_text("token")) {
+async fn replace(context: &Context, account: &Key, secret: &Secret) -> Result<(), Failure> {
+    if context.signing_keys.note_refused(&secret.entry("token")) {
         tracing::warn!("the management cluster refuses a token that it issued, so all are checked again");
-        context.queues.wake_bootstrap();
-        context.caches.tokens.keys().iter().for_each(|key| context.queues.tokens.add(key));
-        context.caches.clusters.keys().iter().for_each(|key| context.queues.agents.add(key));
+        context.wake_bootstrap();
+        context.wake_all_tokens();
+        context.wake_all_clusters();
     }
     if !context.signing_keys.book_replacement(account) {
-        let (id, fault) = (Kind::Secret.id(&Key::of(secret)), "the API server refuses the token, though it is new");
+        let (id, fault) = (secret.id(), "the API server refuses the token, though it is new");
         let remedy = "Check that kube-controller-manager signs with a key that the API server knows.";
         return Err(Problem::new(Cause::WaitingForToken, id, fault, remedy).into());
     }
-    context.send(&Write::delete(secret)).await?;
-    let account_uid = secret.annotation(crate::api::secret::ACCOUNT_UID_ANNOTATION);
-    context.send(&Write::Create(objects::account_secret(account, account_uid))).await?;
+    context.send(&Write::delete(secret.reference())).await?;
+    let account_uid = secret.annotation(ACCOUNT_UID_ANNOTATION).unwrap_or_default();
+    context.send(&Write::create(&objects::account_secret(account, account_uid))).await?;
     Ok(())
 }

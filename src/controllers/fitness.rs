@@ -1,17 +1,12 @@
 //! Whether we can do Fleet's job. While we cannot, keeping it from Fleet would leave every agent unserved.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use super::{Context, known_image};
+use super::{context::Context, known_image};
 use crate::{
     agent::unknown_version::{Mode, reason_to_hand_back},
-    api::{Kind, RawObject, cluster::set_finalizer},
-    runtime::{
-        cache::AnyCache,
-        client::{Client, Selector},
-        error::RequestError,
-        leadership::{Service, Unfit},
-    },
+    api::{Cluster, Kind},
+    kubernetes::{Client, RequestError, Selector, cache::AnyCache},
 };
 
 const SUPERVISION_PERIOD: Duration = Duration::from_secs(1);
@@ -20,29 +15,28 @@ const ESSENTIAL_RIGHTS: [(&str, Kind); 4] =
     [("watch", Kind::Cluster), ("patch", Kind::Cluster), ("create", Kind::Secret), ("create", Kind::RoleBinding)];
 const RESTORE_RBAC: &str = "Restore the operator's RBAC, as its chart has it with mode: takeover.";
 
-/// Answers for controllers that have not started. Each check gets an empty context of its own.
-pub struct Candidate<F>(pub F);
+/// Why we cannot do Fleet's job, in words for the log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unfit {
+    /// A CRD or a right is missing.
+    Lacking(String),
+    UnknownFleet(String),
+}
 
-impl<F: Fn() -> Arc<Context>> Service for Candidate<F> {
-    async fn check(&self, client: &Client, is_fleet_managing: bool) -> Result<Option<Unfit>, RequestError> {
-        let context = self.0();
-        // These two tell Fleet's version.
-        for cache in [&context.caches.config as &dyn AnyCache, &context.caches.controller] {
-            match context.client.list(cache.kind(), cache.selector()).await {
-                Ok(found) => found.iter().flat_map(RawObject::from_value).for_each(|raw| cache.assume(&raw)),
-                Err(error) => return lacking(cache.kind(), error),
-            }
-        }
-        match check_version(&context, is_fleet_managing).await {
-            Ok(None) => check_access(&context).await,
-            Err(error) => lacking(Kind::FleetAgent, error),
-            unfit if is_fleet_managing => known_image::supersede(&context, client).await.and(unfit),
-            unfit => unfit,
+/// Answers for controllers that have not started, so `context` has empty caches. `client` has no fence.
+pub async fn check(context: &Context, client: &Client, is_fleet_managing: bool) -> Result<Option<Unfit>, RequestError> {
+    // These two tell Fleet's version.
+    for cache in [&context.caches.config as &dyn AnyCache, &context.caches.controller] {
+        match client.list_json(cache.kind(), cache.selector()).await {
+            Ok(found) => found.iter().for_each(|object| cache.assume(object)),
+            Err(error) => return lacking(cache.kind(), error),
         }
     }
-
-    async fn retire(&self, client: &Client) -> Result<(), RequestError> {
-        remove_finalizers(client).await
+    match check_version(context, is_fleet_managing).await {
+        Ok(None) => check_access(context).await,
+        Err(error) => lacking(Kind::FleetAgent, error),
+        unfit if is_fleet_managing => known_image::supersede(context, client).await.and(unfit),
+        unfit => unfit,
     }
 }
 
@@ -107,13 +101,14 @@ fn lacking(kind: Kind, error: RequestError) -> Result<Option<Unfit>, RequestErro
 
 /// With nobody to act on them, our finalizers would keep deleted Clusters for ever.
 pub async fn remove_finalizers(client: &Client) -> Result<(), RequestError> {
-    let with_ours = |cluster| set_finalizer(&cluster, false).map(|_| cluster);
-    for mut cluster in client.list_all(Kind::Cluster, Selector::default(), with_ours).await? {
-        while let Some(write) = set_finalizer(&cluster, false) {
-            match client.send(&write).await {
-                Err(error) if !error.is_stale_view() => return Err(error),
-                _ => cluster = client.get(&write.id()).await?.unwrap_or_default(),
-            }
+    let with_ours = |cluster: Cluster| cluster.set_finalizer(false);
+    for write in client.list_all(Selector::default(), with_ours).await? {
+        let mut next = Some(write);
+        while let Some(write) = next {
+            next = match client.send(&write).await {
+                Err(error) if error.is_stale_view() => client.get(&write.id.key).await?.and_then(with_ours),
+                result => result.map(|_| None)?,
+            };
         }
     }
     Ok(())

@@ -1,33 +1,37 @@
 //! The last agent image whose manifest we knew, kept on Fleet's Lease so that it outlives a restart.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::coordination::v1::Lease;
+use serde_json::json;
 
-use super::{Context, context::Fleet};
+use super::context::{Context, Fleet};
 use crate::{
     agent::unknown_version::{known_version, newest_known_image},
-    api::{Kind, ObjectId, Write, fleet_agent::Applied},
-    json::JsonExt,
-    runtime::{
-        client::{Client, Selector},
-        error::RequestError,
-        leadership::FENCE,
+    api::{
+        Key, Kind, ObjectExt, Verb, Write,
+        fleet_agent::{Applied, StoredFleetAgent},
     },
+    fleet::names,
+    kubernetes::{Client, RequestError, Selector},
 };
 
 const ANNOTATION: &str = "fleet-agent-operator.io/last-known-image";
 /// In place of an image, once an unknown Fleet has managed the agents. What they had before would be a downgrade.
 const SUPERSEDED: &str = "superseded by Fleet";
 
-fn lease(context: &Context) -> ObjectId {
-    Kind::Lease.named(&context.options.system_namespace, FENCE)
+fn lease(context: &Context) -> Key {
+    context.fleet_key().sibling(names::FLEET_LEASE)
 }
 
 fn annotate(context: &Context, text: &str) -> Write {
-    Write::Patch(lease(context), json!({"metadata": {"annotations": {ANNOTATION: text}}}))
+    Write {
+        id: Kind::Lease.id(&lease(context)),
+        verb: Verb::Patch(json!({"metadata": {"annotations": {ANNOTATION: text}}})),
+    }
 }
 
 async fn recorded(context: &Context) -> Result<String, RequestError> {
-    Ok(context.client.get(&lease(context)).await?.unwrap_or_default().annotation(ANNOTATION).to_owned())
+    let lease = context.client.get::<Lease>(&lease(context)).await?.unwrap_or_default();
+    Ok(lease.annotation(ANNOTATION).unwrap_or_default().to_owned())
 }
 
 /// Keeps us from resuming with the old image whenever that Fleet restarts, and its Lease is free for a moment.
@@ -62,12 +66,12 @@ pub async fn recall(context: &Context, fleet: &Fleet<'_>) -> Result<Option<Strin
         image if known_version(&image).is_some() => return Ok(known.insert(Some(image)).clone()),
         _ => {}
     }
-    let applied = |report: Value| {
-        let Applied { image, mut sources, .. } = serde_json::from_value(report.at("/status/applied").clone()).ok()?;
+    let applied = |report: StoredFleetAgent| {
+        let Applied { image, mut sources, .. } = report.status.applied?;
         sources.retain(|setting, _| setting == "image");
         Some(Applied { image, sources, ..Applied::default() })
     };
-    let agents = match context.client.list_all(Kind::FleetAgent, Selector::default(), applied).await {
+    let agents = match context.client.list_all(Selector::default(), applied).await {
         Err(error) if error.code() == Some(404) => Vec::new(),
         agents => agents?,
     };

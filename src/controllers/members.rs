@@ -1,75 +1,55 @@
-//! Keeps the objects of a token or a registration, and removes them when it is gone.
+//! Keeps the objects of a token or a registration.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Secret;
+use serde_json::json;
 
-use super::{Context, context::Failure};
+use super::{context::Context, error::Failure};
 use crate::{
     agent::compare,
-    api::{Key, Kind, ObjectId, TROUBLE_ANNOTATION, Write, member},
-    enrolment::objects,
-    fleet::{keys, names, objectset::Owner},
-    json::JsonExt,
+    api::{Key, Kind, Object, ObjectExt, Reference, SecretExt, Write, marks::TROUBLE_ANNOTATION, member::Member},
+    fleet::{keys, names},
+    kubernetes::RequestError,
     problem::{Cause, Problem},
-    runtime::error::RequestError,
+    registration::objects,
     telemetry::events::Severity,
+    time,
 };
 
 /// Kubernetes fills in a token in well under a second. Only a longer wait is worth a word.
 pub const PATIENCE: Duration = Duration::from_secs(5);
-/// When to try again after a problem whose end no watch will show.
-pub const RETRY: Duration = Duration::from_secs(30);
 
 /// The time left until `span` after `start`, if any.
 pub fn remaining(start: Timestamp, span: Duration) -> Option<Duration> {
-    let left = start.checked_add(span).ok()?.duration_since(Timestamp::now());
-    left.try_into().ok()
+    time::until(time::after(start, span), Timestamp::now())
 }
 
 /// Creates or repairs an account, role or binding. One that is right costs no request.
-pub async fn ensure(context: &Context, wanted: &Value) -> Result<(), Failure> {
-    let id = ObjectId::of(wanted);
-    let owner = Key::new(wanted.annotation(keys::SET_OWNER_NAMESPACE), wanted.annotation(keys::SET_OWNER_NAME));
+pub async fn ensure(context: &Context, wanted: &Object) -> Result<(), Failure> {
+    let id = wanted.id();
     match context.caches.member(&id) {
-        Some(known) if known.grants == member::grants(wanted) && known.owner.key == owner => return Ok(()),
+        Some(known) if Member::of(wanted).is_some_and(|it| (it.grants, &it.owner) == (known.grants, &known.owner)) => {
+            return Ok(());
+        }
         Some(_) => {}
-        None => match context.send(&Write::Create(wanted.clone())).await {
+        None => match context.send(&Write::create(wanted)).await {
             Err(error) if error.is_conflict() => {}
             result => return Ok(result.map(drop)?),
         },
     }
-    converge(context, wanted, context.read(&id).await?.as_ref()).await
+    converge(context, wanted, context.object(&id).await?.as_ref()).await
 }
 
 /// Requesters choose these names, so an object of any other set is never overwritten.
-pub async fn converge(context: &Context, wanted: &Value, live: Option<&Value>) -> Result<(), Failure> {
+pub async fn converge(context: &Context, wanted: &Object, live: Option<&Object>) -> Result<(), Failure> {
     if live.is_some_and(|live| live.label(keys::SET_HASH) != wanted.label(keys::SET_HASH)) {
         let remedy = "Delete that object, or use another name.";
-        return Err(Problem::new(Cause::Conflict, ObjectId::of(wanted), "it exists, and is not ours", remedy).into());
+        return Err(Problem::new(Cause::Conflict, wanted.id(), "it exists, and is not ours", remedy).into());
     }
     for write in compare::converge(wanted, live) {
         context.send(&write).await?;
-    }
-    Ok(())
-}
-
-/// Deletes the owner's objects that are not to be kept.
-pub async fn prune(context: &Context, owner: &ObjectId, keep: impl Fn(&ObjectId) -> bool) -> Result<(), RequestError> {
-    for (id, member) in context.caches.members_of(owner) {
-        if !keep(&id) && !member.is_pinned {
-            context.send(&Write::delete_by_uid(id, &member.uid.to_string())).await?;
-        }
-    }
-    Ok(())
-}
-
-/// Deletes what an owner has left behind. The cache may lag, so its absence is confirmed first.
-pub async fn sweep(context: &Context, owner: &ObjectId) -> Result<(), RequestError> {
-    let has_members = context.caches.members_of(owner).iter().any(|(_, member)| !member.is_pinned);
-    if has_members && context.read(owner).await?.is_none() {
-        prune(context, owner, |_| false).await?;
     }
     Ok(())
 }
@@ -81,7 +61,7 @@ pub fn token_secret(account: &Key) -> Key {
 /// Asks Kubernetes for a token for the account. Returns whether it has been filled in.
 pub async fn request_token(context: &Context, account: &Key, account_uid: &str) -> Result<bool, RequestError> {
     let Some(secret) = context.caches.secrets.get(&token_secret(account)) else {
-        return match context.send(&Write::Create(objects::account_secret(account, account_uid))).await {
+        return match context.send(&Write::create(&objects::account_secret(account, account_uid))).await {
             Err(error) if !error.is_conflict() => Err(error),
             _ => Ok(false),
         };
@@ -98,9 +78,9 @@ pub async fn request_member_token(context: &Context, account: &Key) -> Result<bo
 }
 
 /// The account's Secret, but never one whose token is empty.
-pub async fn read_token(context: &Context, account: &Key) -> Result<Option<Value>, RequestError> {
-    let secret = context.read(&Kind::Secret.id(&token_secret(account))).await?;
-    Ok(secret.filter(|secret| !secret.secret_text("token").is_empty()))
+pub async fn read_token(context: &Context, account: &Key) -> Result<Option<Secret>, RequestError> {
+    let secret = context.get::<Secret>(&token_secret(account)).await?;
+    Ok(secret.filter(|secret| !secret.entry("token").is_empty()))
 }
 
 /// For an account that has no token yet: the problem to report, or how much longer to wait quietly.
@@ -123,7 +103,7 @@ pub fn missing_token(
 /// Puts the problem on the object, or takes it off. Returns whether it is a new one.
 pub async fn show_trouble(
     context: &Context,
-    object: &Owner<'_>,
+    object: Reference,
     shown: Option<&str>,
     problem: Option<&Problem>,
 ) -> Result<bool, RequestError> {
@@ -131,8 +111,8 @@ pub async fn show_trouble(
     if message == shown {
         return Ok(false);
     }
-    let patch = json!({"metadata": {"uid": object.uid, "annotations": {TROUBLE_ANNOTATION: message}}});
-    context.send(&Write::Patch(object.kind.id(object.key), patch)).await?;
+    let patch = json!({"metadata": {"annotations": {TROUBLE_ANNOTATION: message}}});
+    context.send(&Write::patch(object.clone(), patch)).await?;
     if let Some(problem) = problem {
         context.telemetry.metrics.count_error(problem.cause.name());
         context.announce(object, Severity::Warning, problem.cause.name(), &problem.message).await;

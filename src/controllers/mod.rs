@@ -1,69 +1,68 @@
 //! The controllers, one per job. They gather inputs, call the pure modules, and send what those decide.
 
-pub mod agent;
 mod bootstrap;
 pub mod caches;
+mod cleanup;
+pub mod cluster;
 pub mod context;
 mod credentials;
+mod error;
 pub mod fitness;
-mod handover;
 mod known_image;
+pub mod leadership;
 mod members;
+mod memory;
 mod registration;
 mod rollout;
+mod runner;
 mod signing_keys;
 mod token;
-mod watches;
+mod triggers;
 
 use std::sync::Arc;
 
 use futures::future::join_all;
 
-use self::caches::Caches;
-pub use self::context::{Context, Options};
-use crate::telemetry::health::Readiness;
+use self::context::Context;
 
 /// Reconciles that do work at once, per controller. More only queue up in the API server.
 const SLOTS: usize = 16;
 
 /// Runs until it is dropped, or can no longer serve.
 pub async fn run(context: Arc<Context>) {
-    watches::connect(&context);
-    let watch = join_all(context.caches.all().map(|cache| cache.run(&context.client)));
+    triggers::connect(&context);
     let work = async {
         let readiness = &context.telemetry.readiness;
         for cache in context.caches.all() {
-            if context.options.is_observing && Caches::first_attempt(cache).await.is_ok() {
-                continue;
+            if !context.options.is_observing || caches::first_attempt(cache).await.is_err() {
+                caches::loaded(cache, |why| *readiness.lock() = Err(why.to_owned())).await;
             }
-            Caches::loaded(cache, |why| readiness.set(Readiness::NotReady(why.to_owned()))).await;
         }
-        readiness.set(Readiness::Ready);
+        *readiness.lock() = Ok(());
         tracing::info!(clusters = context.caches.clusters.len(), "started");
-        reconcile(&context).await;
+        run_controllers(&context).await;
     };
+    let watch = join_all(context.caches.all().map(|cache| cache.run(&context.client)));
     tokio::select! {
         _ = async { tokio::join!(watch, work) } => {}
         () = fitness::supervise(&context), if !context.options.is_observing => {}
     }
 }
 
-async fn reconcile(context: &Arc<Context>) {
-    let queues = &context.queues;
-    let agents = queues.agents.run_lending(SLOTS, |key, slot| agent::reconcile(context.clone(), key, slot));
+async fn run_controllers(context: &Arc<Context>) {
+    let Context { runners, caches, .. } = &**context;
+    let clusters = runners.clusters.run(caches.cluster_store.clone(), SLOTS, context, cluster::reconcile);
     if context.options.is_observing {
-        let others = [&queues.tokens, &queues.registrations, &queues.orphans, &queues.bootstrap, &queues.rollouts];
-        tokio::join!(agents, join_all(others.map(|queue| queue.run(1, |_| async { Ok(None) }))));
-        return;
+        return clusters.await;
     }
-    queues.wake_bootstrap();
+    context.wake_bootstrap();
     tokio::join!(
-        agents,
+        clusters,
+        runners.tokens.run(caches.token_store.clone(), SLOTS, context, token::reconcile),
+        runners.registrations.run_by_key(SLOTS, context, registration::reconcile),
+        runners.cleanup.run_by_key(SLOTS, context, cleanup::reconcile),
+        runners.rollouts.run_by_key(1, context, |_, context| rollout::reconcile(context)),
+        runners.bootstrap.run_by_key(1, context, |_, context| bootstrap::reconcile(context)),
         token::check_oldest(context),
-        queues.tokens.run(SLOTS, |key| token::reconcile(context.clone(), key)),
-        queues.registrations.run(SLOTS, |key| registration::reconcile(context.clone(), key)),
-        queues.orphans.run(SLOTS, |key| registration::clean_up(context.clone(), key)),
-        queues.rollouts.run(1, |_| rollout::reconcile(context.clone())),
-        queues.bootstrap.run(1, |_| bootstrap::reconcile(context.clone())),
     );
 }

@@ -5,7 +5,6 @@ use serde_json::Value;
 use sha2::{Digest as _, Sha224};
 
 use super::gojson::{self, Type};
-use crate::json::JsonExt;
 
 fn sha224_hex(text: &str) -> String {
     hex::encode(Sha224::digest(text))
@@ -29,7 +28,7 @@ pub fn api_server_ca(pem: Option<&[u8]>) -> String {
 pub fn sorted_tolerations(tolerations: &[Value]) -> Vec<Value> {
     let mut sorted = tolerations.to_vec();
     sorted.sort_by_cached_key(|toleration| {
-        let texts = ["/key", "/value", "/operator", "/effect"].map(|field| toleration.text(field).to_owned());
+        let texts = ["key", "value", "operator", "effect"].map(|field| toleration[field].as_str().map(str::to_owned));
         (texts, toleration["tolerationSeconds"].as_i64())
     });
     sorted

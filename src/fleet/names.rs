@@ -6,9 +6,17 @@ use sha2::{Digest as _, Sha256};
 pub const DEFAULT_SYSTEM_NAMESPACE: &str = "cattle-fleet-system";
 /// The name of both Fleet's ConfigMap and its Deployment.
 pub const CONTROLLER: &str = "fleet-controller";
+/// The Lease of Fleet's own agent management. While we hold it, that stays on standby.
+pub const FLEET_LEASE: &str = "fleet-agentmanagement-lock";
 /// The agent's workload, ServiceAccount, ConfigMap and credential Secret.
 pub const AGENT: &str = "fleet-agent";
 pub const BOOTSTRAP_SECRET: &str = "fleet-agent-bootstrap";
+/// Ours: holds the old credential from a re-registration until the agent is back.
+pub const PREVIOUS_CREDENTIAL: &str = "fleet-agent-previous";
+/// Ours: holds the local agent's workload while it is made anew.
+pub const WORKLOAD_COPY: &str = "fleet-agent-workload";
+/// No pull Secret may have one of these names.
+pub const AGENT_SECRETS: [&str; 4] = [AGENT, BOOTSTRAP_SECRET, PREVIOUS_CREDENTIAL, WORKLOAD_COPY];
 pub const PRIORITY_CLASS: &str = "fleet-agent-priority-class";
 pub const DISRUPTION_BUDGET: &str = "fleet-agent-pod-disruption-budget";
 pub const NETWORK_POLICY: &str = "default-allow-all";

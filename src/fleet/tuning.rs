@@ -1,9 +1,11 @@
 //! Settings that Fleet takes from its container's arguments and environment, not its ConfigMap.
 
-use serde_json::Value;
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{Container, Toleration},
+};
 
 use super::{duration::GoDuration, image, version::Version};
-use crate::json::JsonExt;
 
 pub const GVK_MAPPING_VARIABLE: &str = "CATTLE_WRANGLER_CHECK_GVK_ERROR_MAPPING";
 pub const COPY_RESOURCES_VARIABLE: &str = "EXPERIMENTAL_COPY_RESOURCES_DOWNSTREAM";
@@ -51,13 +53,11 @@ impl Tuning {
         (tuning, invalid)
     }
 
-    fn from_container(container: &Value) -> Self {
+    fn from_container(container: &Container) -> Self {
         let (mut tuning, _) = Self::from_environment(|name| {
-            let variable = container.items("/env").iter().rfind(|variable| variable["name"] == name)?;
-            Some(variable.text("/value").to_owned())
+            container.env.iter().flatten().rfind(|variable| variable.name == name)?.value.clone()
         });
-        let words = container.items("/command").iter().chain(container.items("/args"));
-        let words: Vec<&str> = words.filter_map(Value::as_str).collect();
+        let words: Vec<&str> = container.command.iter().chain(&container.args).flatten().map(String::as_str).collect();
         let inline = |flag: &str| words.iter().find_map(|word| word.strip_prefix(flag)?.strip_prefix('='));
         let switch = |flag: &str| words.contains(&flag) || inline(flag).is_some_and(is_true);
         let level = words.windows(2).find(|pair| pair[0] == "--debug-level").map(|pair| pair[1]);
@@ -88,10 +88,6 @@ impl Default for Announcement {
 impl Announcement {
     pub const ANNOTATION: &str = "fleet-agent-operator.io/settings";
 
-    pub fn on_lease(lease: &Value) -> Self {
-        serde_json::from_str(lease.annotation(Self::ANNOTATION)).unwrap_or_default()
-    }
-
     pub fn tuning(&self) -> Tuning {
         Tuning { debug: self.debug, ..Tuning::from_environment(|name| self.variables.get(name).cloned()).0 }
     }
@@ -106,18 +102,17 @@ fn is_true(text: &str) -> bool {
 pub struct FleetController {
     pub image: String,
     pub tuning: Tuning,
-    pub tolerations: Vec<Value>,
+    pub tolerations: Vec<Toleration>,
 }
 
 impl FleetController {
-    pub fn from_deployment_spec(spec: &Value) -> Self {
-        let pod = spec.at("/template/spec");
-        let containers = pod.items("/containers");
-        let ours = containers.iter().find(|container| container["name"] == "fleet-agentmanagement");
+    pub fn from_deployment(deployment: Deployment) -> Self {
+        let pod = deployment.spec.and_then(|spec| spec.template.spec).unwrap_or_default();
+        let ours = pod.containers.iter().find(|container| container.name == "fleet-agentmanagement");
         Self {
-            image: ours.or(containers.first()).map(|c| c.text("/image").to_owned()).unwrap_or_default(),
+            image: ours.or(pod.containers.first()).and_then(|container| container.image.clone()).unwrap_or_default(),
             tuning: ours.map(Tuning::from_container).unwrap_or_default(),
-            tolerations: pod.items("/tolerations").to_vec(),
+            tolerations: pod.tolerations.unwrap_or_default(),
         }
     }
 
@@ -139,7 +134,7 @@ mod tests {
 
     #[test]
     fn only_the_agent_management_container_is_inherited_from() {
-        let controller = FleetController::from_deployment_spec(&json!({"template": {"spec": {"containers": [
+        let spec = json!({"template": {"spec": {"containers": [
             {"name": "fleet-controller", "image": "a:v0.1.0", "env": [{"name": "FLEET_AGENT_REPLICA_COUNT", "value": "9"}]},
             {
                 "name": "fleet-agentmanagement",
@@ -147,7 +142,8 @@ mod tests {
                 "args": ["agentmanagement", "--disable-bootstrap", "--debug", "--debug-level", "3"],
                 "env": [{"name": "FLEET_AGENT_ELECTION_RETRY_PERIOD", "value": "7s"}],
             },
-        ]}}}));
+        ]}}});
+        let controller = FleetController::from_deployment(serde_json::from_value(json!({"spec": spec})).unwrap());
         let expected = Tuning {
             debug: Some(3),
             disable_bootstrap: true,

@@ -23,14 +23,14 @@ fn check<T: Into<Value>>(table: &str, compute: impl Fn(&Value) -> T) {
 fn names_match_fleet() {
     check("safeConcatName", |parts| names::join(&parts.items("").iter().map(|p| p.text("")).collect::<Vec<_>>()));
     check("keyHash", |text| names::key_hash(text.text("")));
-    check("clusterNamespace", |c| names::cluster_namespace(c.text("/namespace"), c.text("/name")));
-    check("generatedClusterName", |c| names::self_registered_cluster(c.text("/clientID")));
-    check("registrationSecretName", |c| names::credential_secret(c.text("/clientID"), c.text("/clientRandom")));
+    check("clusterNamespace", |c| names::cluster_namespace(c["namespace"].text(""), c["name"].text("")));
+    check("generatedClusterName", |c| names::self_registered_cluster(c["clientID"].text("")));
+    check("registrationSecretName", |c| names::credential_secret(c["clientID"].text(""), c["clientRandom"].text("")));
     check("systemRegistrationNamespace", |namespace| names::registration_namespace(namespace.text("")));
-    check("agentSetID", |c| names::agent_set(c.text("/specAgentNamespace")));
+    check("agentSetID", |c| names::agent_set(c["specAgentNamespace"].text("")));
     check("importTokenNames", |c| {
-        let token = names::import_token(c.text("/cluster"));
-        let account = names::account(&token, c.text("/tokenUID"));
+        let token = names::import_token(c["cluster"].text(""));
+        let account = names::account(&token, c["tokenUID"].text(""));
         json!({
             "token": token,
             "serviceAccount": account,
@@ -45,13 +45,13 @@ fn names_match_fleet() {
 #[test]
 fn hashes_match_fleet() {
     check("objectSetHash", |c| {
-        objectset::hash(c.text("/id"), c.text("/ownerGVK"), c.text("/ownerName"), c.text("/ownerNamespace"))
+        objectset::hash(c["id"].text(""), c["ownerGVK"].text(""), c["ownerName"].text(""), c["ownerNamespace"].text(""))
     });
     check("apiServerCAHash", |c| {
         hashes::api_server_ca(c["base64"].as_str().map(|text| BASE64_STANDARD.decode(text).unwrap()).as_deref())
     });
     for case in cases("statusHash") {
-        let field = case.text("/statusField").trim_end_matches("Hash");
+        let field = case["statusField"].text("").trim_end_matches("Hash");
         let of = match field {
             "agentEnvVars" => &schemas::ENV,
             "agentTolerations" => &schemas::TOLERATIONS,
@@ -63,7 +63,7 @@ fn hashes_match_fleet() {
         if let Some(bytes) = case["json"].as_str() {
             assert_eq!(gojson::encode(&value, of), bytes);
         }
-        assert_eq!(hashes::spec_field(&value, of).unwrap_or_default(), case.text("/expected"), "{case}");
+        assert_eq!(hashes::spec_field(&value, of).unwrap_or_default(), case["expected"].text(""), "{case}");
     }
 }
 
@@ -81,6 +81,10 @@ fn quantities_and_durations_match_fleet() {
 #[test]
 fn images_match_fleet() {
     check("agentImage", |c| {
-        image::with_private_registry(c.text("/agentImage"), c.text("/systemDefaultRegistry"), c.text("/privateRepoURL"))
+        image::with_private_registry(
+            c["agentImage"].text(""),
+            c["systemDefaultRegistry"].text(""),
+            c["privateRepoURL"].text(""),
+        )
     });
 }

@@ -26,7 +26,9 @@ const REDEPLOY_LOOP: &str = "RedeployLoop";
 /// A setting's name and source.
 type Sources = Arc<[(&'static str, &'static str)]>;
 
-pub struct AgentFacts {
+/// What one agent is counted under.
+#[derive(Default)]
+pub struct AgentLabels {
     pub state: &'static str,
     pub is_troubled: bool,
     pub version: Option<Version>,
@@ -37,7 +39,7 @@ pub struct AgentFacts {
 }
 
 struct Entry {
-    facts: AgentFacts,
+    labels: AgentLabels,
     sources: Sources,
     restarts: Vec<Instant>,
     /// When it entered its state.
@@ -63,18 +65,18 @@ impl Census {
     }
 
     /// Returns the state that the agent was in before.
-    pub fn record(&self, cluster: &Key, mut facts: AgentFacts) -> Option<&'static str> {
+    pub fn record(&self, cluster: &Key, mut labels: AgentLabels) -> Option<&'static str> {
         let mut fleet = self.0.lock();
-        let list = std::mem::take(&mut facts.sources);
+        let list = std::mem::take(&mut labels.sources);
         let sources = fleet.source_lists.get(list.as_slice()).cloned().unwrap_or_else(|| list.into());
         fleet.source_lists.insert(sources.clone());
         let since = fleet
             .agents
             .get(cluster)
-            .filter(|old| old.facts.state == facts.state)
+            .filter(|old| old.labels.state == labels.state)
             .map_or_else(Instant::now, |old| old.since);
-        let (state, restarts) = fleet.agents.remove(cluster).map(|old| (old.facts.state, old.restarts)).unzip();
-        fleet.agents.insert(cluster.clone(), Entry { facts, sources, since, restarts: restarts.unwrap_or_default() });
+        let (state, restarts) = fleet.agents.remove(cluster).map(|old| (old.labels.state, old.restarts)).unzip();
+        fleet.agents.insert(cluster.clone(), Entry { labels, sources, since, restarts: restarts.unwrap_or_default() });
         state
     }
 
@@ -115,28 +117,29 @@ impl Collector for Census {
             <[Series; 7]>::default();
         let mut sources: BTreeMap<(&str, &str), i64> = BTreeMap::new();
         let fleet = self.0.lock();
-        for (key, Entry { facts, sources: list, restarts, since }) in &fleet.agents {
-            let version = facts.version.map_or("unknown".to_owned(), |version| version.to_string());
+        for (key, Entry { labels, sources: list, restarts, since }) in &fleet.agents {
+            let version = labels.version.map_or("unknown".to_owned(), |version| version.to_string());
             let named = |state| [("workspace", key.namespace()), ("cluster", key.name()), ("state", state)];
-            count(&mut agents, &[("state", facts.state), ("version", &version)]);
+            count(&mut agents, &[("state", labels.state), ("version", &version)]);
             list.iter().for_each(|pair| *sources.entry(*pair).or_default() += 1);
-            if let Some(kind) = facts.pending {
+            if let Some(kind) = labels.pending {
                 count(&mut pending, &[("kind", kind)]);
             }
-            if let Some(reason) = facts.hold {
+            if let Some(reason) = labels.hold {
                 count(&mut held, &[("reason", reason)]);
             }
             let is_troubled =
-                facts.is_troubled || (facts.state == "Registering" && since.elapsed() > SLOW_REGISTRATION);
+                labels.is_troubled || (labels.state == "Registering" && since.elapsed() > SLOW_REGISTRATION);
             let is_looping = restarts.get(LOOP_RESTARTS - 1).is_some_and(|oldest| oldest.elapsed() < LOOP_WINDOW);
-            for state in [is_troubled.then_some(facts.state), is_looping.then_some(REDEPLOY_LOOP)].into_iter().flatten()
+            for state in
+                [is_troubled.then_some(labels.state), is_looping.then_some(REDEPLOY_LOOP)].into_iter().flatten()
             {
                 if count(&mut troubles, &[("state", state)]) <= MAX_TROUBLED_PER_STATE as i64 {
                     count(&mut troubled, &named(state));
                 }
             }
             if fleet.has_cluster_series {
-                count(&mut clusters, &[named(facts.state).as_slice(), &[("version", &version)]].concat());
+                count(&mut clusters, &[named(labels.state).as_slice(), &[("version", &version)]].concat());
             }
         }
         let halted = fleet
@@ -176,40 +179,39 @@ impl fmt::Debug for Census {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::telemetry::metrics::Metrics;
 
-    fn facts(state: &'static str) -> AgentFacts {
-        AgentFacts {
-            state,
-            is_troubled: state != "Ready",
-            version: None,
-            pending: None,
-            hold: None,
-            sources: Vec::new(),
-        }
+    fn encode(census: &Census) -> String {
+        let (mut registry, mut text) = (prometheus_client::registry::Registry::default(), String::new());
+        registry.register_collector(Box::new(census.clone()));
+        prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
+        text
+    }
+
+    fn labels(state: &'static str) -> AgentLabels {
+        AgentLabels { state, is_troubled: state != "Ready", ..AgentLabels::default() }
     }
 
     #[test]
     fn an_outage_is_counted_whole_but_named_in_part() {
-        let metrics = Metrics::default();
+        let census = Census::default();
         for number in 0..100 {
-            metrics.census.record(&Key::new("ws", &number.to_string()), facts("Unreachable"));
+            census.record(&Key::new("ws", &number.to_string()), labels("Unreachable"));
         }
-        let text = metrics.encode();
-        assert!(text.contains("fleet_agent_operator_troubled_agents{state=\"Unreachable\"} 100"), "{text}");
+        let text = encode(&census);
+        assert!(text.contains("troubled_agents{state=\"Unreachable\"} 100"), "{text}");
         assert_eq!(text.matches("troubled_cluster_info{").count(), MAX_TROUBLED_PER_STATE);
     }
 
     #[test]
     fn repeated_restarts_show_as_a_loop_that_goes_with_its_cluster() {
-        let (metrics, key) = (Metrics::default(), Key::new("ws", "edge"));
+        let (census, key) = (Census::default(), Key::new("ws", "edge"));
         for _ in 0..LOOP_RESTARTS {
-            assert!(!metrics.encode().contains(REDEPLOY_LOOP));
-            metrics.census.record(&key, facts("Ready"));
-            metrics.census.count_restart(&key);
+            assert!(!encode(&census).contains(REDEPLOY_LOOP));
+            census.record(&key, labels("Ready"));
+            census.count_restart(&key);
         }
-        assert!(metrics.encode().contains("{workspace=\"ws\",cluster=\"edge\",state=\"RedeployLoop\"} 1"));
-        metrics.census.forget(&key);
-        assert!(!metrics.encode().contains("edge"));
+        assert!(encode(&census).contains("{workspace=\"ws\",cluster=\"edge\",state=\"RedeployLoop\"} 1"));
+        census.forget(&key);
+        assert!(!encode(&census).contains("edge"));
     }
 }

@@ -3,13 +3,15 @@
 //! kube's recorder would merge Events that differ only in their note, and hide the second reason.
 
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::{
+    api::{core::v1::ObjectReference, events::v1::Event},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
 
 use crate::{
-    api::{Kind, OPERATOR, Write},
-    fleet::objectset::{Owner, owner_reference},
+    api::{OPERATOR, Reference, Write},
+    kubernetes::Client,
     problem::printable,
-    runtime::client::Client,
 };
 
 const MAX_NOTE_BYTES: usize = 1024;
@@ -22,31 +24,37 @@ pub enum Severity {
 }
 
 /// Logs the message and attaches it to the object. A refused Event is no reason to stop.
-pub async fn publish(client: &Client, regarding: &Owner<'_>, severity: Severity, reason: &str, message: &str) {
+pub async fn publish(client: &Client, regarding: Reference, severity: Severity, reason: &str, message: &str) {
     let note = printable(message, MAX_NOTE_BYTES);
     match severity {
         Severity::Normal => tracing::info!(reason, "{note}"),
         Severity::Warning => tracing::warn!(reason, "{note}"),
     }
     let now = Timestamp::now();
-    let name = regarding.key.name();
+    let Reference { id, uid } = regarding;
+    let name = id.key.name();
     let prefix = name[..name.floor_char_boundary(MAX_NAME_PREFIX_BYTES)].trim_end_matches(['.', '-']);
-    let mut reference = owner_reference(regarding);
-    reference["namespace"] = regarding.key.namespace().into();
-    let event = Kind::Event.object(
-        &regarding.key.sibling(&format!("{prefix}.{:x}", now.as_nanosecond())),
-        json!({
-            "eventTime": now.strftime("%Y-%m-%dT%H:%M:%S%.6fZ").to_string(),
-            "type": <&str>::from(severity),
-            "reason": reason,
-            "action": "Reconcile",
-            "note": note,
-            "regarding": reference,
-            "reportingController": OPERATOR,
-            "reportingInstance": OPERATOR,
+    let text = |text: &str| Some(text.to_owned());
+    let event = Event {
+        metadata: id.key.sibling(&format!("{prefix}.{:x}", now.as_nanosecond())).metadata(),
+        event_time: Some(MicroTime(now)),
+        type_: text(severity.into()),
+        reason: text(reason),
+        action: text("Reconcile"),
+        note: Some(note),
+        regarding: Some(ObjectReference {
+            api_version: text(id.kind.api_version()),
+            kind: text(id.kind.name()),
+            namespace: text(id.key.namespace()),
+            name: text(name),
+            uid: Some(uid),
+            ..ObjectReference::default()
         }),
-    );
-    if let Err(error) = client.send(&Write::Create(event)).await {
+        reporting_controller: text(OPERATOR),
+        reporting_instance: text(OPERATOR),
+        ..Event::default()
+    };
+    if let Err(error) = client.send(&Write::create(&event)).await {
         tracing::debug!("{error}");
     }
 }

@@ -8,7 +8,7 @@ use prometheus_client::{
         gauge::Gauge,
         histogram::{Histogram, exponential_buckets},
     },
-    registry::Registry,
+    registry::{Metric, Registry},
 };
 
 use super::census::Census;
@@ -37,56 +37,50 @@ fn latency() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 4.0, 8))
 }
 
+fn registered<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
 impl Default for Metrics {
     fn default() -> Self {
-        let mut metrics = Self {
-            registry: Registry::default(),
-            changes: Family::default(),
-            avoided: Family::default(),
-            errors: Family::default(),
-            registrations: Family::default(),
-            queue_depth: Family::default(),
-            running: Family::default(),
-            reconcile_duration: Family::new_with_constructor(latency),
-            downstream_duration: latency(),
-            leader: Gauge::default(),
-            observing: Gauge::default(),
-            fleet_holds_lease: Gauge::default(),
-            handed_back: Gauge::default(),
-            census: Census::default(),
-        };
-        let build = Family::<Labels<1>, Gauge>::default();
+        let (mut registry, census) = (Registry::with_prefix("fleet_agent_operator"), Census::default());
+        registry.register_collector(Box::new(census.clone()));
+        let r = &mut registry;
+        let build = registered(r, "build_info", "The operator's version", Family::<Labels<1>, Gauge>::default());
         build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
-
-        let mut r = Registry::with_prefix("fleet_agent_operator");
-        r.register("build_info", "The operator's version", build);
-        r.register("changes", "Changes made to agents, by their first reason", metrics.changes.clone());
-        r.register("changes_avoided", "Edits and restarts that changed no agent", metrics.avoided.clone());
-        r.register("errors", "Failed attempts", metrics.errors.clone());
-        r.register("registrations", "Registration requests handled", metrics.registrations.clone());
-        r.register("queue_depth", "Objects waiting to be reconciled", metrics.queue_depth.clone());
-        r.register("running_reconciles", "Reconciles in progress", metrics.running.clone());
-        r.register("reconcile_duration_seconds", "Time per reconcile", metrics.reconcile_duration.clone());
-        r.register(
-            "downstream_request_duration_seconds",
-            "Time per request to a cluster",
-            metrics.downstream_duration.clone(),
-        );
-        r.register("leader", "1 if this replica may write", metrics.leader.clone());
-        r.register("observing", "1 if this replica runs with --observe", metrics.observing.clone());
-        r.register(
-            "fleet_holds_lease",
-            "1 if Fleet's own container manages the agents",
-            metrics.fleet_holds_lease.clone(),
-        );
-        r.register(
-            "handed_back",
-            "1 if the agents are left to a Fleet of an unknown version",
-            metrics.handed_back.clone(),
-        );
-        r.register_collector(Box::new(metrics.census.clone()));
-        metrics.registry = r;
-        metrics
+        let durations: Family<_, _> = Family::new_with_constructor(latency);
+        Self {
+            changes: registered(r, "changes", "Changes made to agents, by their first reason", Family::default()),
+            avoided: registered(r, "changes_avoided", "Edits and restarts that changed no agent", Family::default()),
+            errors: registered(r, "errors", "Failed attempts", Family::default()),
+            registrations: registered(r, "registrations", "Registration requests handled", Family::default()),
+            queue_depth: registered(r, "queue_depth", "Objects waiting to be reconciled", Family::default()),
+            running: registered(r, "running_reconciles", "Reconciles in progress", Family::default()),
+            reconcile_duration: registered(r, "reconcile_duration_seconds", "Time per reconcile", durations),
+            downstream_duration: registered(
+                r,
+                "downstream_request_duration_seconds",
+                "Time per request to a cluster",
+                latency(),
+            ),
+            leader: registered(r, "leader", "1 if this replica may write", Gauge::default()),
+            observing: registered(r, "observing", "1 if this replica runs with --observe", Gauge::default()),
+            fleet_holds_lease: registered(
+                r,
+                "fleet_holds_lease",
+                "1 if Fleet's own container manages the agents",
+                Gauge::default(),
+            ),
+            handed_back: registered(
+                r,
+                "handed_back",
+                "1 if the agents are left to a Fleet of an unknown version",
+                Gauge::default(),
+            ),
+            census,
+            registry,
+        }
     }
 }
 
@@ -113,30 +107,12 @@ impl Metrics {
         self.registrations.get_or_create(&[("result", result)]).inc();
     }
 
-    pub fn queue(&self, controller: &'static str) -> QueueMetrics {
-        let labels = [("controller", controller)];
-        let depth = self.queue_depth.get_or_create(&labels).clone();
-        let running = self.running.get_or_create(&labels).clone();
+    /// A controller's queue depth and running reconciles, both from zero, and its durations.
+    pub fn controller(&self, name: &'static str) -> (Gauge, Gauge, Histogram) {
+        let labels = [("controller", name)];
+        let [depth, running] = [&self.queue_depth, &self.running].map(|family| family.get_or_create(&labels).clone());
         depth.set(0);
         running.set(0);
-        QueueMetrics {
-            depth,
-            running,
-            duration: self.reconcile_duration.get_or_create(&labels).clone(),
-            errors: self.errors.clone(),
-        }
-    }
-}
-
-pub struct QueueMetrics {
-    pub depth: Gauge,
-    pub running: Gauge,
-    pub duration: Histogram,
-    errors: Family<Labels<1>, Counter>,
-}
-
-impl QueueMetrics {
-    pub fn count_error(&self, class: &'static str) {
-        self.errors.get_or_create(&[("class", class)]).inc();
+        (depth, running, self.reconcile_duration.get_or_create(&labels).clone())
     }
 }

@@ -1,13 +1,9 @@
-//! What the operator tells the outside: metrics, Events, logs and its own health.
+//! What the operator tells the outside: metrics, Events, logs and probes.
 
 pub mod census;
 pub mod events;
-pub mod health;
 pub mod logs;
 pub mod metrics;
+pub mod probes;
 
-#[derive(Default)]
-pub struct Telemetry {
-    pub metrics: metrics::Metrics,
-    pub readiness: health::ReadinessFlag,
-}
+pub use probes::Telemetry;

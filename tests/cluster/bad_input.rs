@@ -129,6 +129,24 @@ fn a_cluster_that_does_not_decode_hurts_only_itself() {
 }
 
 #[test]
+fn an_object_that_strains_the_decoder_stops_no_watch() {
+    let bed = bed();
+    // In a list, this is deeper than serde_json reads.
+    let values = (0..125).fold(json!(1), |inner, _| json!({"a": inner}));
+    bed.management.add("BundleDeployment", "default/deep", json!({"spec": {"values": values}}));
+    let owner = json!({
+        "manager": "a", "operation": "Update", "apiVersion": "v1", "time": "9999-12-31T23:59:59Z",
+        "fieldsType": "FieldsV1", "fieldsV1": {"f:type": {}},
+    });
+    bed.management.add("Secret", "default/late", json!({}));
+    let stored = bed.management.patch("secrets", "default/late", json!({"metadata": {"managedFields": [owner]}}));
+    assert_eq!(stored["metadata"]["managedFields"][0]["time"], owner["time"]);
+    let _running = running(&bed, &["edge"], &[]);
+    bed.wait_for("edge", "Ready");
+    bed.management.delete("bundledeployments", "default/deep");
+}
+
+#[test]
 fn servers_that_hang_drip_or_flood_hurt_only_their_own_clusters() {
     let bed = bed();
     let proxies = [Fault::Hang, Fault::Drip, Fault::Flood].map(|fault| {

@@ -193,3 +193,19 @@ fn the_examples_apply_and_render_gives_offline_what_the_operator_installs() {
     assert_contains(&succeeds(plugin.args(["fleet-agent", "status"])), &["1 Cluster: 1 Registering"]);
     assert_contains(&succeeds(&mut bed.command(&["completions", "bash"])), &["--hand-back"]);
 }
+
+#[test]
+fn explain_shows_the_report_to_a_user_with_rights_in_one_workspace_only() {
+    let bed = bed();
+    let _running = running(&bed, &["edge"], &[]);
+    let rules = json!([{"apiGroups": ["*"], "resources": ["clusters", "fleetagents"], "verbs": ["get", "list"]}]);
+    bed.management.add("Role", "fleet-default/tenant", json!({"rules": rules}));
+    let role = json!({"kind": "Role", "name": "tenant"});
+    let binding = json!({"roleRef": role, "subjects": [{"kind": "User", "name": "tenant"}]});
+    bed.management.add("RoleBinding", "fleet-default/tenant", binding);
+    let mut kubeconfig = bed.management.kubeconfig();
+    kubeconfig["users"][0]["user"]["as"] = "tenant".into();
+    let explain = || outcome(bed.command(&["explain", "edge", "-n", WORKSPACE]).env("KUBECONFIG", file(&kubeconfig))).1;
+    until("the tenant's rights are in effect", || !explain().contains("list clusters"));
+    assert_contains(&explain(), &["These are the last reported settings", "rancher/fleet-agent"]);
+}

@@ -212,6 +212,74 @@ fn paused_and_opted_out_clusters_are_not_repaired() {
 }
 
 #[test]
+fn with_repairs_off_a_hand_edit_outlasts_whatever_does_not_concern_it() {
+    let bed = bed();
+    let (operator, _agents) = running(&bed, &["edge"], &[OFTEN]);
+    bed.annotate("edge", "repair", json!("false"));
+    wait_for_repair_rounds(&bed, "edge");
+    let by_hand = json!([{"key": "by-hand", "operator": "Exists"}]);
+    let edit = json!({"spec": {"template": {"spec": {"tolerations": by_hand}}}});
+    bed.downstream.patch("deployments", "edge/fleet-agent", edit);
+    bed.downstream.delete("networkpolicies", "edge/default-allow-all");
+    let assert_left_alone = || {
+        wait_for_repair_rounds(&bed, "edge");
+        assert_eq!(pod_spec(&bed.deployment("edge"))["tolerations"], by_hand);
+        assert!(!bed.downstream.has("networkpolicies", "edge/default-allow-all"));
+        assert_contains(&bed.wait_for("edge", "Held"), &["opted out of repairs"]);
+    };
+    let config = || bed.downstream.get("configmaps", "edge/fleet-agent").text("/data/config").to_owned();
+    let label = |value: &str| {
+        bed.management.patch("clusters", "fleet-default/edge", json!({"metadata": {"labels": {"ring": value}}}));
+    };
+    assert_left_alone();
+
+    label("first");
+    assert_left_alone();
+    assert_contains(&config(), &["first"]);
+    bed.management.delete("fleetagents", "fleet-default/edge");
+    assert_left_alone();
+    bed.configure(json!({"garbageCollectionInterval": "7m"}));
+    until("the new setting arrives", || config().contains("7m"));
+    assert_left_alone();
+
+    drop(operator);
+    label("second");
+    bed.management.delete("fleetagents", "fleet-default/edge");
+    let _operator = bed.operator(&[OFTEN]);
+    assert_left_alone();
+    assert_contains(&config(), &["second"]);
+
+    bed.annotate("edge", "repair", Value::Null);
+    until("the edit is undone", || pod_spec(&bed.deployment("edge"))["tolerations"] != by_hand);
+    until("it counts as a repair", || !bed.events("Repair").is_empty());
+}
+
+#[test]
+fn a_repair_that_waits_for_the_rate_limit_does_not_hide_a_stuck_pod() {
+    let bed = bed();
+    let clusters = names("edge", 6);
+    let (_operator, _agents) = running(&bed, &clusters, &["--repair-rate=1"]);
+    let prompt = |name: &str| bed.kubeconfig_secret(name, json!({"prompt": "a check"}));
+    for name in &clusters[1..] {
+        bed.downstream.delete("networkpolicies", &format!("{name}/default-allow-all"));
+        prompt(name);
+    }
+    clusters[1..].iter().for_each(|name| bed.wait_for_history(name, &["Update networkPolicy"]));
+
+    let pod = bed.pods("edge0")[0].clone();
+    let mut status = pod["status"].clone();
+    status["containerStatuses"][0]["state"] = json!({"waiting": {"reason": "CrashLoopBackOff"}});
+    status["conditions"] = json!([{"type": "Ready", "status": "False"}]);
+    bed.downstream.set_status("pods", &pod.key(), status);
+    bed.downstream.delete("secrets", "edge0/fleet-agent");
+    prompt("edge0");
+    let report = until("the repair waits", || {
+        Some(bed.report("edge0")).filter(|report| report.text("/status/hold/reason") == "RepairRate")
+    });
+    assert_eq!(report.condition("Ready")["reason"], "PodCannotStart");
+}
+
+#[test]
 fn a_repair_that_keeps_being_undone_backs_off_even_across_a_restart() {
     let bed = bed();
     let (operator, _agents) = running(&bed, &["edge"], &[]);

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::{
-    agent::settings::effective_interval,
+    agent::{
+        settings::effective_interval,
+        workload::{name_of, variables},
+    },
     fleet::{duration::GoDuration, gojson, schemas},
     json::{self, JsonExt},
 };
@@ -29,7 +32,7 @@ pub fn set(items: &[Value]) -> Value {
 pub fn tolerations(list: &Value) -> Value {
     let mut items = canonical(list, &schemas::TOLERATIONS).items("").to_vec();
     for toleration in items.iter_mut().filter(|toleration| toleration["operator"].is_null()) {
-        json::set(toleration, "/operator", "Equal".into());
+        json::set(toleration, &["operator"], "Equal".into());
     }
     set(&items)
 }
@@ -63,27 +66,27 @@ fn normalise_quantity(amount: &mut Value) {
 
 /// The variables by name, where the last wins. Order counts only if one refers to another.
 pub fn env(list: &Value) -> Value {
-    let variables: Vec<Value> = canonical(list, &schemas::ENV).items("").iter().map(variable).collect();
-    if variables.iter().any(|variable| variable.text("/value").contains("$(")) {
-        return variables.into();
+    let list: Value = canonical(list, &schemas::ENV).items("").iter().map(variable).collect();
+    if variables(&list).any(|(_, value)| value.contains("$(")) {
+        return list;
     }
-    let by_name: BTreeMap<&str, &Value> = variables.iter().map(|v| (v.text("/name"), v)).collect();
+    let by_name: BTreeMap<&str, &Value> = list.items("").iter().map(|variable| (name_of(variable), variable)).collect();
     by_name.into_values().cloned().collect()
 }
 
 fn variable(given: &Value) -> Value {
     let mut variable = given.clone();
     if given.text("/valueFrom/fieldRef/apiVersion") == "v1" {
-        json::set(&mut variable, "/valueFrom/fieldRef/apiVersion", Value::Null);
+        json::set(&mut variable, &["valueFrom", "fieldRef", "apiVersion"], Value::Null);
     }
     if given.at("/valueFrom/fileKeyRef/optional") == false {
-        json::set(&mut variable, "/valueFrom/fileKeyRef/optional", Value::Null);
+        json::set(&mut variable, &["valueFrom", "fileKeyRef", "optional"], Value::Null);
     }
     if let Some(divisor) = variable.pointer_mut("/valueFrom/resourceFieldRef/divisor") {
         normalise_quantity(divisor);
     }
     let duration = given.text("/value").parse::<GoDuration>();
-    match (given.text("/name"), duration) {
+    match (name_of(given), duration) {
         ("CHECKIN_INTERVAL", Ok(interval)) => variable["value"] = effective_interval(interval).to_string().into(),
         (name, Ok(timing)) if name.starts_with("CATTLE_ELECTION_") => variable["value"] = timing.to_string().into(),
         _ => {}
@@ -91,12 +94,9 @@ fn variable(given: &Value) -> Value {
     variable
 }
 
-pub fn priority(class: &Value) -> Value {
-    let policy = Some(class.text("/preemptionPolicy")).filter(|policy| !policy.is_empty());
-    json!({
-        "value": class["value"].as_i64().unwrap_or_default(),
-        "preemptionPolicy": policy.unwrap_or("PreemptLowerPriority"),
-    })
+pub fn priority(value: impl Into<i64>, preemption_policy: Option<&str>) -> Value {
+    let policy = preemption_policy.filter(|policy| !policy.is_empty()).unwrap_or("PreemptLowerPriority");
+    json!({"value": value.into(), "preemptionPolicy": policy})
 }
 
 fn without_empty_fields(mut value: Value) -> Value {

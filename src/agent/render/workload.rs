@@ -1,10 +1,15 @@
 //! The agent's workload. Its pod template equals Fleet's for the same version, or adoption would roll it.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
-use super::pod_labels;
 use crate::{
-    agent::settings::Settings,
+    agent::{
+        field::{Field, Part},
+        settings::Settings,
+        workload::{self, Workload},
+    },
     api::Kind,
     fleet::{
         hashes, names,
@@ -21,7 +26,59 @@ const STATUS_CONTAINER: &str = "fleet-agent-clusterstatus";
 pub const CONTAINER_NAMES: [&str; 3] = [names::AGENT, REGISTER_CONTAINER, STATUS_CONTAINER];
 pub const VOLUME_NAMES: [&str; 2] = ["kube", "tmp"];
 
-pub fn workload(settings: &Settings, kind: Kind) -> Value {
+/// Where a field shows in the pod template.
+#[derive(Clone, Copy)]
+pub enum Place {
+    /// A key of the pod's spec.
+    Pod(&'static str),
+    /// A key of each container of ours.
+    Container(&'static str),
+    /// A variable of ours. Any other belongs to [`Field::Env`].
+    Variable(&'static str),
+}
+
+/// What is listed here is compared and repaired, and must be rendered below.
+pub fn places() -> impl Iterator<Item = (Field, Place)> {
+    use {Field::*, Place::*};
+    let of = |field| -> &[Place] {
+        match field {
+            HostNetwork => &[Pod("hostNetwork")],
+            Affinity => &[Pod("affinity")],
+            Tolerations => &[Pod("tolerations")],
+            PriorityClass => &[Pod("priorityClassName")],
+            ImagePullSecrets => &[Pod("imagePullSecrets")],
+            SecurityContext => &[Pod("securityContext"), Container("securityContext")],
+            Image => &[Container("image")],
+            ImagePullPolicy => &[Container("imagePullPolicy")],
+            Debug => &[Container("command")],
+            Resources => &[Container("resources")],
+            Namespace => &[Variable("AGENT_SCOPE")],
+            CheckinInterval => &[Variable("CHECKIN_INTERVAL")],
+            BundleDeploymentWorkers => &[Variable("BUNDLEDEPLOYMENT_RECONCILER_WORKERS")],
+            DriftWorkers => &[Variable("DRIFT_RECONCILER_WORKERS")],
+            LeaseDuration => &[Variable("CATTLE_ELECTION_LEASE_DURATION")],
+            RetryPeriod => &[Variable("CATTLE_ELECTION_RETRY_PERIOD")],
+            RenewDeadline => &[Variable("CATTLE_ELECTION_RENEW_DEADLINE")],
+            GvkErrorMapping => &[Variable(GVK_MAPPING_VARIABLE)],
+            CopyResourcesDownstream => &[Variable(COPY_RESOURCES_VARIABLE)],
+            Part(self::Part::ServiceAccount) => &[Pod("serviceAccountName")],
+            Part(self::Part::NodeSelector) => &[Pod("nodeSelector")],
+            Part(self::Part::Volumes) => &[Pod("volumes"), Container("volumeMounts")],
+            Part(self::Part::Containers) => &[Container("name")],
+            // These show through other fields, or outside the pod template.
+            FleetVersion | Hardened | Env | Replicas | PodDisruptionBudget | Part(_) => &[],
+            ApiServerUrl | ApiServerCa | AgentTlsMode | ClientId => &[],
+            RedeployAgentGeneration | GarbageCollectionInterval => &[],
+        }
+    };
+    Field::all().flat_map(move |field| of(field).iter().map(move |place| (field, *place)))
+}
+
+pub fn pod_labels() -> BTreeMap<String, String> {
+    [("app".to_owned(), names::AGENT.to_owned())].into()
+}
+
+pub fn workload(settings: &Settings, kind: Kind) -> Workload {
     let has = |feature| settings.version.has(feature);
     let mut metadata = json!({"labels": pod_labels()});
     if has(Feature::NullCreationTimestamp) {
@@ -41,7 +98,7 @@ pub fn workload(settings: &Settings, kind: Kind) -> Value {
     } else {
         spec["strategy"] = json!({});
     }
-    kind.object(&settings.key(names::AGENT), json!({"spec": spec}))
+    Workload::new(kind, &settings.key(names::AGENT), spec)
 }
 
 fn pod_spec(settings: &Settings) -> Value {
@@ -66,7 +123,7 @@ fn pod_spec(settings: &Settings) -> Value {
         "nodeSelector": {OS_LABEL: "linux"},
         "affinity": *settings.affinity,
         "tolerations": tolerations(settings),
-        "priorityClassName": (!settings.priority_class.is_null()).then_some(names::PRIORITY_CLASS),
+        "priorityClassName": settings.priority_class.is_some().then_some(names::PRIORITY_CLASS),
         "imagePullSecrets": or_null(settings.pull_secrets.iter().map(|name| json!({"name": name})).collect::<Value>()),
         "securityContext": settings.security_context.then_some(security_context),
         "volumes": volumes.iter().map(|(name, _)| json!({"name": name, "emptyDir": {}})).collect::<Value>(),
@@ -126,7 +183,7 @@ fn main_env(settings: &Settings) -> Vec<Value> {
     if has(Feature::CopyResourcesVariable) {
         env.push(variable(COPY_RESOURCES_VARIABLE, *settings.copy_resources));
     }
-    let cluster_sets_mapping = settings.env.items("").iter().any(|own| own["name"] == GVK_MAPPING_VARIABLE);
+    let cluster_sets_mapping = workload::variables(&settings.env).any(|(name, _)| name == GVK_MAPPING_VARIABLE);
     if has(Feature::GvkMappingVariable) && !settings.gvk_mapping.is_empty() && !cluster_sets_mapping {
         env.push(variable(GVK_MAPPING_VARIABLE, &*settings.gvk_mapping));
     }

@@ -4,10 +4,10 @@ use serde_json::json;
 
 use super::simulation::Input;
 use crate::{
-    agent::{describe, render},
-    api::Kind,
-    fleet::{goyaml, vectors, version::Feature},
-    json::{self, JsonExt},
+    agent::{bundle, describe, render},
+    api::{Kind, Object, ObjectExt},
+    fleet::vectors,
+    json,
     testing::assert_generated,
 };
 
@@ -15,12 +15,12 @@ use crate::{
 fn bundle_text_equals_fleets_byte_for_byte() {
     for case in vectors::cases("agentYAML") {
         let input = Input {
-            spec: case.at("/input/clusterSpec").clone(),
-            config: case.at("/input/settings").clone(),
+            spec: case["input"]["clusterSpec"].clone(),
+            config: case["input"]["settings"].clone(),
             ..Input::default()
         };
-        let objects = render::bundled(&input.resolve(None).unwrap(), Kind::Deployment);
-        assert_eq!(goyaml::documents(&objects), case.text("/expected"));
+        let objects = render::render(&input.resolve().unwrap()).with_workload(Kind::Deployment);
+        assert_eq!(bundle::text(&objects), case["expected"]);
     }
 }
 
@@ -43,15 +43,17 @@ fn every_fleet_version_renders_as_released() {
             let mut input = Input::default();
             json::merge(&mut input.spec, &spec);
             input.config["agentImage"] = format!("rancher/fleet-agent:{version}").into();
-            let settings = input.resolve(None).unwrap();
-            let mut objects = vec![render::config_map(&settings)];
-            objects.extend(render::priority_class(&settings).into_iter().chain(render::disruption_budget(&settings)));
-            objects.extend(render::bundled(&settings, Kind::Deployment));
-            if settings.version.has(Feature::SplitContainers) {
-                objects.push(render::workload(&settings, Kind::StatefulSet));
-            }
-            let digest = describe::digest(&settings, &describe::describe(&settings));
-            text += &format!("---\n# {title}: {digest}\n{}", goyaml::documents(&objects));
+            let settings = input.resolve().unwrap();
+            let manifests = render::render(&settings);
+            let mut objects = vec![render::config_map(&settings).into()];
+            objects.extend(render::priority_class(&settings).map(Object::from));
+            objects.extend(render::disruption_budget(&settings).map(Object::from));
+            objects.extend(manifests.with_workload(Kind::Deployment));
+            objects.extend(
+                manifests.with_workload(Kind::StatefulSet).into_iter().filter(|it| it.kind() == Kind::StatefulSet),
+            );
+            let digest = describe::digest(&settings, &describe::describe(&settings), &settings.labels);
+            text += &format!("---\n# {title}: {digest}\n{}", bundle::text(&objects));
         }
         assert_generated(&format!("tests/data/golden/{version}.yaml"), &text);
     }

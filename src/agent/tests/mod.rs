@@ -1,6 +1,9 @@
-//! Tests of resolve, render and plan together, against a simulated cluster.
+//! Tests of the pure steps together, against a simulated cluster.
 
+mod checks;
+mod cluster_status;
 mod golden;
+mod holds;
 mod planning;
 mod properties;
 mod safety;

@@ -1,16 +1,15 @@
 //! Which change each difference calls for, and in what order it is written.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::simulation::{Input, World, pem};
 use crate::{
     agent::{
-        bundle::LiveBundle,
-        plan::{ChangeKind, Hold, Plan, Wait},
+        agent_state::{AgentState::*, ChangeKind},
         settings::Source,
     },
-    api::{Kind, ObjectId, bundle::BundleDeployment},
-    json::{self, JsonExt},
+    api::{Kind, bundle::Delivery},
+    json,
     problem::Cause,
 };
 
@@ -18,27 +17,9 @@ pub fn settled() -> World {
     World::settled(Input::default())
 }
 
-pub fn writes(plan: &Plan) -> Vec<String> {
-    plan.steps
-        .iter()
-        .map(|step| format!("{} {} {}", step.write.verb(), step.write.id().kind, step.write.id().key.name()))
-        .collect()
-}
-
-fn fields(plan: &Plan) -> Vec<&str> {
-    plan.reasons.iter().map(|reason| reason.field).collect()
-}
-
-pub fn edit_live(world: &mut World, kind: Kind, edit: impl FnOnce(&mut Value)) {
-    let mut object = world.object(kind, "fleet-agent");
-    edit(&mut object);
-    world.live.insert(object);
-}
-
 fn deliver(world: &mut World) {
-    let manifest_id = LiveBundle::new(world.bundle.clone().unwrap()).manifest_id().into();
-    world.bundle_deployment =
-        Some(BundleDeployment { manifest_id, is_frozen: false, is_applying: false, is_ready: true });
+    let manifest_id = world.snapshot().bundle.unwrap().manifest_id().into();
+    world.pacing.delivery = Some(Delivery { manifest_id, is_frozen: false });
 }
 
 #[test]
@@ -60,7 +41,7 @@ fn each_setting_calls_for_the_smallest_change() {
         json::merge(&mut world.input.spec, &spec);
         json::merge(&mut world.input.config, &config);
         let plan = world.plan();
-        assert_eq!((plan.kind(), fields(&plan)), (kind, vec![field]));
+        assert_eq!((plan.kind(), plan.fields()), (kind, vec![field]));
     }
 }
 
@@ -74,8 +55,8 @@ fn a_lost_config_map_hides_no_change_and_causes_no_restart() {
         (&json!({}), json!({"agentTLSMode": "strict", "garbageCollectionInterval": "1h"}), ChangeKind::Update),
     ] {
         let mut world = settled();
-        world.live.remove(&ObjectId::of(&world.object(Kind::ConfigMap, "fleet-agent")));
-        json::merge(&mut world.status, status);
+        world.remove(Kind::ConfigMap);
+        world.status = serde_json::from_value(status.clone()).unwrap();
         json::merge(&mut world.input.config, &config);
         assert_eq!(world.plan().kind(), kind, "{config}");
     }
@@ -106,13 +87,15 @@ fn a_blank_url_holds_the_deployed_url_and_ca() {
 fn the_workload_is_pinned_to_linux_and_created_after_a_config_map_with_labels() {
     let mut world = World::default();
     world.input.spec["agentAffinity"] = json!({});
-    let order = writes(&world.plan());
+    let order = world.plan().writes();
     let position = |write: &str| order.iter().position(|other| other == write).unwrap();
     assert!(position("create ConfigMap fleet-agent") < position("create Deployment fleet-agent"));
     world.settle();
     let pod = world.object(Kind::Pod, "fleet-agent");
-    assert_eq!(pod.at("/spec/nodeSelector"), &json!({"kubernetes.io/os": "linux"}));
-    assert!(world.object(Kind::ConfigMap, "fleet-agent").text("/data/config").contains(r#""labels":{}"#));
+    assert_eq!(pod["spec"]["nodeSelector"], json!({"kubernetes.io/os": "linux"}));
+    assert!(
+        world.object(Kind::ConfigMap, "fleet-agent")["data"]["config"].as_str().unwrap().contains(r#""labels":{}"#)
+    );
 }
 
 #[test]
@@ -126,7 +109,7 @@ fn reregistering_copies_the_credential_before_deleting_it() {
         "delete Secret fleet-agent",
         "delete Pod fleet-agent",
     ];
-    assert_eq!(writes(&world.plan()), expected);
+    assert_eq!(world.plan().writes(), expected);
     world.settle();
     assert!(world.object(Kind::Secret, "fleet-agent-previous").is_null());
 }
@@ -135,7 +118,7 @@ fn reregistering_copies_the_credential_before_deleting_it() {
 fn a_generation_is_served_if_either_record_says_so() {
     let mut world = settled();
     world.input.spec["redeployAgentGeneration"] = 4.into();
-    world.status["agentDeployedGeneration"] = 4.into();
+    world.status.agent_deployed_generation = Some(4);
     assert_eq!(world.plan().kind(), ChangeKind::None);
     world.input.spec["redeployAgentGeneration"] = 0.into();
     assert_eq!(world.plan().kind(), ChangeKind::None);
@@ -147,25 +130,31 @@ fn a_ca_that_the_agent_dropped_is_no_change_but_a_new_one_is() {
     input.secret.ca = pem("old");
     let mut world = World::settled(input);
     let kubeconfig = json!({"clusters": [{"cluster": {"server": "https://localhost:1"}}]}).to_string();
-    edit_live(&mut world, Kind::Secret, |secret| {
-        json::merge(&mut secret["data"], &json::secret_data([("kubeconfig", kubeconfig.as_str())]));
+    world.edit(Kind::Secret, |secret| {
+        secret["data"]["kubeconfig"] = json!(k8s_openapi::ByteString(kubeconfig.into()));
     });
     assert_eq!(world.plan().kind(), ChangeKind::None);
     world.input.secret.ca = pem("new");
-    assert_eq!(fields(&world.plan()), ["apiServerCA"]);
+    assert_eq!(world.plan().fields(), ["apiServerCA"]);
 }
 
 #[test]
 fn an_injected_sidecar_is_no_difference_and_survives_a_rollout() {
     let mut world = settled();
-    edit_live(&mut world, Kind::Deployment, |deployment| {
+    world.edit(Kind::Deployment, |deployment| {
         let containers = deployment["spec"]["template"]["spec"]["containers"].as_array_mut().unwrap();
         containers.insert(0, json!({"name": "proxy", "image": "proxy:1"}));
     });
     assert_eq!(world.plan().kind(), ChangeKind::None);
     world.input.config["agentImage"] = "rancher/fleet-agent:v0.16.2".into();
     world.settle();
-    assert_eq!(world.object(Kind::Deployment, "fleet-agent").items("/spec/template/spec/containers").len(), 2);
+    assert_eq!(
+        world.object(Kind::Deployment, "fleet-agent")["spec"]["template"]["spec"]["containers"]
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
 }
 
 #[test]
@@ -174,35 +163,32 @@ fn a_healthy_agent_applies_its_own_rollout_until_the_deadline() {
     deliver(&mut world);
     world.input.config["agentImage"] = "rancher/fleet-agent:v0.16.2".into();
     let plan = world.plan();
-    assert_eq!(writes(&plan), ["patch Bundle fleet-agent-edge"]);
-    assert!(plan.workload_dry_run.is_some() && matches!(plan.wait, Some(Wait::AgentApplying { .. })));
+    assert_eq!(plan.writes(), ["patch Bundle fleet-agent-edge"]);
+    assert!(plan.diff.workload_write.is_some() && matches!(plan.state(), AwaitingAgent { .. }));
     world.apply(&plan.steps);
 
     world.seconds += 600;
-    assert_eq!((world.plan().wait, world.plan().steps.len()), (Some(Wait::Delivery), 0));
+    assert_eq!((world.plan().state(), world.plan().steps.len()), (AwaitingDelivery, 0));
     deliver(&mut world);
-    assert_eq!(writes(&world.plan()), ["patch Deployment fleet-agent"]);
+    assert_eq!(world.plan().writes(), ["patch Deployment fleet-agent"]);
 }
 
 #[test]
 fn an_agent_that_is_down_gets_its_rollout_at_once() {
     let mut world = settled();
     deliver(&mut world);
-    edit_live(&mut world, Kind::Pod, |pod| pod["status"] = json!({}));
+    world.edit(Kind::Pod, |pod| pod["status"] = json!({}));
     world.input.config["agentImage"] = "rancher/fleet-agent:v0.16.2".into();
-    assert_eq!(writes(&world.plan()), ["patch Bundle fleet-agent-edge", "patch Deployment fleet-agent"]);
+    assert_eq!(world.plan().writes(), ["patch Bundle fleet-agent-edge", "patch Deployment fleet-agent"]);
 }
 
 #[test]
 fn a_pause_holds_a_rollout_but_not_a_forced_redeploy() {
     let mut world = settled();
     json::merge(&mut world.input.spec, &json!({"paused": true, "hostNetwork": true}));
-    assert_eq!(
-        (world.plan().wait, writes(&world.plan())),
-        (Some(Wait::Paused), vec!["patch Bundle fleet-agent-edge".into()])
-    );
+    assert_eq!((world.plan().state(), world.plan().writes()), (Paused, vec!["patch Bundle fleet-agent-edge".into()]));
     world.input.spec["redeployAgentGeneration"] = 1.into();
-    assert_eq!(writes(&world.plan()).last().unwrap(), "delete Pod fleet-agent");
+    assert_eq!(world.plan().writes().last().unwrap(), "delete Pod fleet-agent");
 }
 
 #[test]
@@ -210,10 +196,9 @@ fn an_adopted_stateful_set_stays_until_its_image_moves_on() {
     let mut input = Input::default();
     input.config["agentImage"] = "rancher/fleet-agent:v0.10.2".into();
     let mut world = World::settled(input);
-    let mut adopted = world.object(Kind::Deployment, "fleet-agent");
-    world.live.remove(&ObjectId::of(&adopted));
+    let mut adopted = world.remove(Kind::Deployment);
     adopted["kind"] = "StatefulSet".into();
-    world.live.insert(adopted);
+    world.insert(adopted);
     world.settle();
     assert!(world.object(Kind::Deployment, "fleet-agent").is_null());
 
@@ -225,7 +210,7 @@ fn an_adopted_stateful_set_stays_until_its_image_moves_on() {
         "delete StatefulSet fleet-agent",
     ];
     assert_eq!(
-        (writes(&world.plan()), fields(&world.plan())),
+        (world.plan().writes(), world.plan().fields()),
         (expected.map(String::from).to_vec(), vec!["image", "fleetVersion"])
     );
 }
@@ -251,7 +236,7 @@ fn invalid_input_names_its_object_and_field() {
         let mut input = Input::default();
         json::merge(&mut input.spec, &spec);
         json::merge(&mut input.config, &config);
-        let problem = input.resolve(None).unwrap_err();
+        let problem = input.resolve().unwrap_err();
         assert!(problem.cause == cause && problem.message.contains(words), "{problem:?}");
     }
 }
@@ -268,10 +253,10 @@ fn on_its_way_to_a_wrong_url() -> World {
 fn a_forced_redeploy_during_a_move_keeps_the_way_back() {
     let mut world = on_its_way_to_a_wrong_url();
     world.input.spec["redeployAgentGeneration"] = 1.into();
-    assert!(matches!(world.plan().wait, Some(Wait::Moving { .. })));
+    assert!(matches!(world.plan().state(), Moving { .. }));
     world.apply(&world.plan().steps);
     world.seconds += 600;
-    assert_eq!(fields(&world.plan()), ["rollback"]);
+    assert_eq!(world.plan().fields(), ["rollback"]);
 }
 
 #[test]
@@ -283,33 +268,7 @@ fn an_agent_that_was_rolled_back_registers_again_on_its_old_url() {
     world.apply(&world.plan().steps);
     for _ in 0..2 {
         let plan = world.plan();
-        assert!(plan.kind() < ChangeKind::Restart && plan.wait == Some(Wait::RolledBack), "{plan:?}");
+        assert!(plan.kind() < ChangeKind::Restart && plan.state() == RolledBack, "{plan:?}");
         world.run_agents();
     }
-}
-
-#[test]
-fn a_paused_cluster_gets_no_bundle_ahead_of_its_turn() {
-    let mut world = settled();
-    json::merge(&mut world.input.spec, &json!({"paused": true, "hostNetwork": true}));
-    world.holds = vec![Hold::Rollout];
-    assert_eq!((world.plan().wait, world.plan().steps.len()), (Some(Wait::Paused), 0));
-}
-
-#[test]
-fn a_label_edit_does_not_undo_an_opt_out_of_repairs() {
-    let mut world = settled();
-    (world.holds, world.status["agentDeployedGeneration"]) = (vec![Hold::RepairsOff], 0.into());
-    world.input.labels["new"] = "label".into();
-    assert_eq!(world.plan().wait, None);
-    world.live.remove(&ObjectId::of(&world.object(Kind::Deployment, "fleet-agent")));
-    assert_eq!(world.plan().wait, Some(Wait::Held(Hold::RepairsOff)));
-}
-
-#[test]
-fn undoing_an_edit_of_the_workload_waits_for_holds() {
-    let mut world = settled();
-    (world.holds, world.is_settled) = (vec![Hold::ByUser], true);
-    edit_live(&mut world, Kind::Deployment, |live| json::set(live, "/spec/template/spec/hostNetwork", true.into()));
-    assert_eq!(world.plan().wait, Some(Wait::Held(Hold::ByUser)));
 }

@@ -5,17 +5,13 @@ use proptest::{prelude::*, sample::select};
 use serde_json::{Value, json};
 
 use super::simulation::{Input, World, pem};
-use crate::{
-    agent::{describe, plan::ChangeKind},
-    fleet::duration::GoDuration,
-    json::{self, JsonExt},
-};
+use crate::{agent::agent_state::ChangeKind, fleet::duration::GoDuration, json};
 
 /// Where an edit goes.
 #[derive(Clone, Copy, Debug)]
 enum Place {
-    Spec(&'static str),
-    Config(&'static str),
+    Spec(&'static [&'static str]),
+    Config(&'static [&'static str]),
     Labels,
     SecretUrl,
     SecretCa,
@@ -32,11 +28,11 @@ impl Edit {
         let Self(place, value) = self;
         let number = value.as_i64();
         match place {
-            Place::Spec(pointer) => json::set(&mut input.spec, pointer, value.clone()),
-            Place::Config(pointer) => json::set(&mut input.config, pointer, value.clone()),
+            Place::Spec(keys) => json::set(&mut input.spec, keys, value.clone()),
+            Place::Config(keys) => json::set(&mut input.config, keys, value.clone()),
             Place::Labels => input.labels = value.clone(),
-            Place::SecretUrl => input.secret.url = value.text("").to_owned(),
-            Place::SecretCa => input.secret.ca = value.text("").to_owned(),
+            Place::SecretUrl => input.secret.url = value.as_str().unwrap_or_default().to_owned(),
+            Place::SecretCa => input.secret.ca = value.as_str().unwrap_or_default().to_owned(),
             Place::Replicas => input.process.replicas = number.map(|count| count as i32),
             Place::Lease => input.process.lease_duration = number.map(GoDuration::seconds),
             Place::Debug => input.process.debug = number.map(|level| level as i32),
@@ -54,59 +50,60 @@ fn edit() -> impl Strategy<Value = Edit> {
     let required = |terms: Value| json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
     let images = ["v0.10.2", "v0.11.3", "v0.12.0", "v0.13.15", "v0.14.2", "v0.15.2", "v0.16.1", "latest"];
     let choices = [
-        (Spec("/clientID"), json!(["id", "other"])),
-        (Spec("/agentNamespace"), json!([null, "cattle-fleet-system", "here", "there"])),
-        (Spec("/privateRepoURL"), json!([null, "localhost:5000"])),
-        (Spec("/redeployAgentGeneration"), json!([null, 1, 2])),
-        (Spec("/hostNetwork"), json!([null, true])),
-        (Spec("/agentPullSecrets"), json!([null, [], [{"name": "a"}, {"name": "b"}]])),
+        (Spec(&["clientID"]), json!(["id", "other"])),
+        (Spec(&["agentNamespace"]), json!([null, "cattle-fleet-system", "here", "there"])),
+        (Spec(&["privateRepoURL"]), json!([null, "localhost:5000"])),
+        (Spec(&["redeployAgentGeneration"]), json!([null, 1, 2])),
+        (Spec(&["hostNetwork"]), json!([null, true])),
+        (Spec(&["agentPullSecrets"]), json!([null, [], [{"name": "a"}, {"name": "b"}]])),
         (
-            Spec("/agentTolerations"),
+            Spec(&["agentTolerations"]),
             json!([null, [{"operator": "Exists"}], [
                 {"key": "z", "value": "1", "effect": "NoSchedule"},
                 {"key": "a", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0},
                 {"key": "m", "operator": "Exists"},
             ]]),
         ),
-        (Spec("/agentAffinity"), json!([null, {}, required(json!([{"matchExpressions": [zone("y"), zone("x")]}]))])),
+        (Spec(&["agentAffinity"]), json!([null, {}, required(json!([{"matchExpressions": [zone("y"), zone("x")]}]))])),
         (
-            Spec("/agentResources"),
+            Spec(&["agentResources"]),
             json!([null, {"limits": {"memory": "1Gi"}}, {"limits": {"memory": "1Gi"}, "requests": {"cpu": "500m"}}]),
         ),
         (
-            Spec("/agentEnvVars"),
+            Spec(&["agentEnvVars"]),
             json!([null, [{"name": "B", "value": "1"}, {"name": "A", "value": "yes"}], [
                 {"name": "B", "value": "2"},
                 {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             ]]),
         ),
         (
-            Spec("/agentSchedulingCustomization/priorityClass"),
+            Spec(&["agentSchedulingCustomization", "priorityClass"]),
             json!([null, {}, {"value": 5}, {"value": 5, "preemptionPolicy": "Never"}]),
         ),
         (
-            Spec("/agentSchedulingCustomization/podDisruptionBudget"),
+            Spec(&["agentSchedulingCustomization", "podDisruptionBudget"]),
             json!([null, {}, {"minAvailable": "1"}, {"maxUnavailable": "50%"}]),
         ),
         (Labels, json!([{}, {"env": "prod"}, {"env": "dev", "a.cattle.io/b": "c"}])),
         (SecretUrl, json!([null, "https://localhost:2", "https://localhost:3/path"])),
         (SecretCa, json!([null, pem("one"), pem("two")])),
-        (Config("/apiServerURL"), json!(["https://localhost:1", "https://localhost:4"])),
-        (Config("/apiServerCA"), json!([null, encoded_ca("one"), encoded_ca("three")])),
-        (Config("/agentTLSMode"), json!([null, "strict"])),
-        (Config("/agentImage"), images.map(|tag| format!("rancher/fleet-agent:{tag}")).into()),
-        (Config("/agentImagePullPolicy"), json!([null, "Always", "Never"])),
-        (Config("/imagePullSecrets"), json!([null, [{"name": "c"}, {"name": "d"}]])),
-        (Config("/agentCheckinInterval"), json!([null, "1m", "1h"])),
-        (Config("/garbageCollectionInterval"), json!([null, "1m", "1h"])),
-        (Config("/agentWorkers/drift"), json!([null, "7"])),
-        (Config("/agentWorkers/bundledeployment"), json!([null, "8"])),
+        (Config(&["apiServerURL"]), json!(["https://localhost:1", "https://localhost:4"])),
+        (Config(&["apiServerCA"]), json!([null, encoded_ca("one"), encoded_ca("three")])),
+        (Config(&["agentTLSMode"]), json!([null, "strict"])),
+        (Config(&["agentImage"]), images.map(|tag| format!("rancher/fleet-agent:{tag}")).into()),
+        (Config(&["agentImagePullPolicy"]), json!([null, "Always", "Never"])),
+        (Config(&["imagePullSecrets"]), json!([null, [{"name": "c"}, {"name": "d"}]])),
+        (Config(&["agentCheckinInterval"]), json!([null, "1m", "1h"])),
+        (Config(&["garbageCollectionInterval"]), json!([null, "1m", "1h"])),
+        (Config(&["agentWorkers", "drift"]), json!([null, "7"])),
+        (Config(&["agentWorkers", "bundledeployment"]), json!([null, "8"])),
         (Replicas, json!([null, 2])),
         (Lease, json!([null, 60])),
         (Debug, json!([null, 0, 5])),
     ];
-    let edits =
-        choices.iter().flat_map(|(place, values)| values.items("").iter().map(|value| Edit(*place, value.clone())));
+    let edits = choices
+        .iter()
+        .flat_map(|(place, values)| values.as_array().unwrap().iter().map(|value| Edit(*place, value.clone())));
     select(edits.collect::<Vec<_>>())
 }
 
@@ -187,7 +184,7 @@ proptest! {
     #[test]
     fn a_respelling_or_reordering_gives_none(input in input(), turns in 1..4usize) {
         let mut world = World::settled(input);
-        let digest = |world: &World| describe::digest(&world.settings(), &describe::describe(&world.settings()));
+        let digest = |world: &World| world.inputs().desired.digest;
         let before = digest(&world);
         respell(&mut world.input.spec, turns);
         respell(&mut world.input.config, turns);

@@ -1,24 +1,36 @@
 //! A management cluster's inputs and a downstream cluster in memory, with an API server's defaults.
 
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::{Value, from_value, json};
 
 use crate::{
     agent::{
+        agent_state::{AgentState, ChangeKind},
         bundle::LiveBundle,
+        diff::{Diff, diff},
         endpoint::Endpoint,
-        observed::Observed,
-        plan::{ChangeKind, Plan, Situation, Step, Target, plan},
-        render::TokenValues,
-        resolve::{Inputs, Installation, resolve},
+        gate::gate,
+        given::Given,
+        inputs::{Desired, Inputs, Pacing, Record, Sources},
+        installation::Installation,
+        plan::{Plan, plan},
+        render::render,
+        resolve::{Origins, resolve},
         settings::Settings,
+        snapshot::Snapshot,
         unknown_version::KnownImage,
     },
-    api::{Key, Kind, ObjectId, RawObject, Write, bundle::BundleDeployment, cluster::Cluster},
+    api::{
+        Cluster, Key, Kind, Object, ObjectExt, ObjectId, SecretExt, Verb, Write, agent_policy::PolicySet,
+        cluster::ClusterStatus, fleet_agent::Evidence, secret, summary::FleetAgentSummary,
+    },
     fleet::{config::Config, image, names, tuning::Tuning},
-    json::{self, JsonExt},
+    json,
     problem::Problem,
+    time,
 };
 
 pub fn pem(content: &str) -> String {
@@ -52,10 +64,10 @@ impl Default for Input {
 }
 
 impl Input {
-    pub fn resolve(&self, deployed: Option<&Endpoint>) -> Result<Settings, Problem> {
+    pub fn resolve(&self) -> Result<Settings, Problem> {
         let object =
             json!({"metadata": {"name": self.name, "namespace": "ws", "labels": self.labels}, "spec": self.spec});
-        let cluster = Cluster::from_raw(&RawObject::from_value(&object).unwrap(), None);
+        let cluster: Cluster = from_value(object).unwrap();
         let installation = Installation {
             system_namespace: names::DEFAULT_SYSTEM_NAMESPACE,
             config: &Config::parse(&self.config.to_string()).unwrap(),
@@ -63,25 +75,54 @@ impl Input {
             controller: None,
             forced_version: None,
         };
-        resolve(Inputs {
+        resolve(Origins {
             secret: Some(&self.secret),
-            deployed,
             known_image: self.known_image.as_ref(),
-            ..Inputs::new(installation, &cluster, [None; 2])
+            ..Origins::new(installation, &cluster, &PolicySet::default())
         })
+    }
+}
+
+/// What steps 4 to 6 have come to.
+#[derive(Debug)]
+pub struct Planned {
+    pub diff: Diff,
+    pub plan: Plan,
+    /// The preparation and the writes.
+    pub steps: Vec<Write>,
+}
+
+impl Planned {
+    pub fn kind(&self) -> ChangeKind {
+        self.diff.kind()
+    }
+
+    pub fn state(&self) -> AgentState {
+        self.plan.outcome.state.clone()
+    }
+
+    pub fn writes(&self) -> Vec<String> {
+        self.steps
+            .iter()
+            .map(|write| format!("{} {} {}", write.verb_name(), write.id.kind, write.id.key.name()))
+            .collect()
+    }
+
+    pub fn fields(&self) -> Vec<&str> {
+        self.diff.reasons.iter().map(|reason| reason.field.name()).collect()
     }
 }
 
 #[derive(Clone, Default)]
 pub struct World {
     pub input: Input,
-    pub live: Observed,
-    pub bundle: Option<Value>,
-    pub bundle_deployment: Option<BundleDeployment>,
-    pub status: Value,
-    pub holds: Vec<crate::agent::plan::Hold>,
-    pub is_settled: bool,
-    pub admitted: Vec<String>,
+    /// The agent's objects and its Bundle.
+    objects: BTreeMap<ObjectId, Value>,
+    pub status: ClusterStatus,
+    pub pacing: Pacing,
+    pub report: FleetAgentSummary,
+    pub evidence: Evidence,
+    pub given: Given,
     pub seconds: i64,
     pub pods_started: usize,
     uids: usize,
@@ -95,48 +136,75 @@ impl World {
         world
     }
 
-    fn now(&self) -> Timestamp {
+    /// Notes that the agent has its settings, as the report and the Cluster's status would.
+    pub fn recorded(mut self) -> Self {
+        let desired = self.inputs().desired;
+        self.given = Given { manifests: Some(render(&desired.settings).digest()), ..desired.given };
+        (self.report.applied_digest, self.status.agent_deployed_generation) = (Some(desired.digest), Some(0));
+        self
+    }
+
+    pub fn now(&self) -> Timestamp {
         Timestamp::from_second(self.seconds).unwrap()
     }
 
+    pub fn snapshot(&self) -> Snapshot {
+        let (mut snapshot, namespace) = (Snapshot::default(), self.input.resolve().unwrap().namespace.value);
+        snapshot.is_downstream = true;
+        for (id, object) in &self.objects {
+            match id.kind {
+                Kind::Bundle => snapshot.bundle = Some(LiveBundle::new(from_value(object.clone()).unwrap())),
+                _ => snapshot.insert(Object::from_json(object).unwrap()),
+            }
+            if id.kind == Kind::ConfigMap && id.key.namespace() != namespace {
+                snapshot.former_namespaces.push(id.key.namespace().to_owned());
+            }
+        }
+        snapshot
+    }
+
     pub fn settings(&self) -> Settings {
-        let namespace = self.input.resolve(None).unwrap().namespace.value;
-        self.input.resolve(self.observed(&namespace).deployed_endpoint(&namespace).as_ref()).unwrap()
+        let mut settings = self.input.resolve().unwrap();
+        if settings.url.is_empty() {
+            settings.hold_endpoint(self.snapshot().deployed_endpoint(&settings.namespace).as_ref());
+        }
+        settings
     }
 
-    fn observed(&self, namespace: &str) -> Observed {
-        let mut live = self.live.clone();
-        let others = live.all(Kind::ConfigMap).map(|map| map.text("/metadata/namespace").to_owned());
-        live.former_namespaces = others.filter(|other| other != namespace).collect();
-        live
-    }
-
-    pub fn plan(&self) -> Plan {
+    pub fn inputs(&self) -> Inputs {
+        let pull_secret = secret::new(&Key::default(), "kubernetes.io/dockerconfigjson", [(".dockerconfigjson", "{}")]);
         let settings = self.settings();
-        let pull_secret = json!({"type": "kubernetes.io/dockerconfigjson", "data": {".dockerconfigjson": "e30="}});
-        plan(Situation {
-            settings: &settings,
-            now: self.now(),
-            live: Some(&self.observed(&settings.namespace)),
-            status: &self.status,
-            is_paused: self.input.spec["paused"] == true,
-            is_silent: false,
-            holds: &self.holds,
-            is_settled: self.is_settled,
-            move_deadline: std::time::Duration::from_secs(300),
-            is_previous_dead: false,
-            bundle_owner: Some("workspace-uid"),
-            bundle: self.bundle.clone().map(LiveBundle::new).as_ref(),
-            bundle_deployment: self.bundle_deployment.as_ref(),
-            pull_secrets: &vec![pull_secret; settings.copied_pull_secrets().len()],
-            is_credential_revoked: false,
-            is_bootstrap_stale: false,
-            token: Some(&TokenValues::from([("token".to_owned(), "import".to_owned())])),
-            admitted: None,
-            admitted_before: &self.admitted,
-            cluster_uid: "cluster-uid",
-            taken_from: None,
-        })
+        let pull_secrets = vec![pull_secret; settings.copied_pull_secrets().len()];
+        let desired = Desired::new(settings, pull_secrets, None);
+        Inputs {
+            sources: Sources {
+                cluster_uid: "cluster-uid".to_owned(),
+                is_paused: self.input.spec["paused"] == true,
+                move_deadline: Duration::from_secs(300),
+                bundle_owner: Some("workspace-uid".into()),
+                ..Sources::default()
+            },
+            pacing: self.pacing.clone(),
+            last_seen: self.status.agent.last_seen,
+            record: Record {
+                status: self.status.clone(),
+                report: Arc::new(self.report.clone()),
+                evidence: self.evidence.clone(),
+                given: self.given.still_wanted(desired.given),
+                ..Record::default()
+            },
+            desired,
+        }
+    }
+
+    pub fn plan(&self) -> Planned {
+        let (mut inputs, snapshot) = (self.inputs(), self.snapshot());
+        // Unless a policy paces it, the one cluster is always given its turn.
+        inputs.pacing.has_turn |= inputs.pacing.shared.is_none();
+        let diff = diff(&inputs, &render(inputs.settings()), &snapshot, self.now());
+        let mut plan = plan(&inputs, &snapshot, &diff, gate(&inputs, &diff, None, self.now()));
+        plan.fill_in(&[("token".to_owned(), "import".to_owned())].into());
+        Planned { steps: [&plan.preparation[..], &plan.writes].concat(), diff, plan }
     }
 
     pub fn settle(&mut self) {
@@ -152,32 +220,26 @@ impl World {
         panic!("no convergence: {:?}", self.plan());
     }
 
-    pub fn apply(&mut self, steps: &[Step]) {
-        for Step { target, write } in steps {
-            let id = write.id();
-            let existing = match target {
-                Target::Management => self.bundle.take(),
-                Target::Downstream => self.live.remove(&id),
-            };
-            let result = match (write, existing) {
-                (Write::Create(object) | Write::Upsert(object), None) => Some(self.created(object.clone())),
-                (Write::Patch(_, patch), Some(mut object)) => {
+    pub fn apply(&mut self, writes: &[Write]) {
+        for write in writes {
+            let object = match (&write.verb, self.objects.remove(&write.id)) {
+                (Verb::Create(object) | Verb::Upsert(object), None) => self.created(object.clone()),
+                (Verb::Patch(patch), Some(mut object)) => {
                     json::merge(&mut object, patch);
-                    Some(object)
+                    object
                 }
-                (Write::Delete { uid, .. }, Some(object)) if object.uid() == uid => None,
-                (write, _) => panic!("the API server would refuse: {write}"),
+                (Verb::Delete(params), Some(old)) if json!(params.preconditions)["uid"] == old["metadata"]["uid"] => {
+                    continue;
+                }
+                _ => panic!("the API server would refuse: {write}"),
             };
-            match target {
-                Target::Management => self.bundle = result,
-                _ => result.into_iter().for_each(|object| self.live.insert(with_defaults(object))),
-            }
+            self.insert(with_defaults(object));
         }
     }
 
-    pub fn created(&mut self, mut object: Value) -> Value {
+    fn created(&mut self, mut object: Value) -> Value {
         self.uids += 1;
-        let stamps = json!({"uid": self.uids.to_string(), "creationTimestamp": json::timestamp(self.now())});
+        let stamps = json!({"uid": self.uids.to_string(), "creationTimestamp": time::format(self.now())});
         json::merge(&mut object["metadata"], &stamps);
         object
     }
@@ -185,82 +247,86 @@ impl World {
     /// Plays the workload controllers, and an agent in each pod that starts.
     pub fn run_agents(&mut self) {
         self.seconds += 1;
-        let workloads: Vec<Value> =
-            self.live.all(Kind::Deployment).chain(self.live.all(Kind::StatefulSet)).cloned().collect();
-        let wanted_pods: Vec<Value> = (workloads.iter().filter(|workload| workload.at("/spec/replicas") != 0))
-            .map(|workload| {
-                let fields = json!({
-                    "spec": workload.at("/spec/template/spec"),
-                    "status": {"conditions": [{"type": "Ready", "status": "True"}]},
-                });
-                Kind::Pod.object(&Key::of(workload), fields)
-            })
-            .collect();
-        assert!(wanted_pods.len() <= 1, "two agents run at once");
-        for pod in self.live.all(Kind::Pod).cloned().collect::<Vec<_>>() {
-            if !wanted_pods.iter().any(|wanted| Key::of(wanted) == Key::of(&pod) && wanted["spec"] == pod["spec"]) {
-                self.live.remove(&ObjectId::of(&pod));
-            }
-        }
-        for pod in wanted_pods {
-            let namespace = pod.text("/metadata/namespace").to_owned();
-            if self.live.get(&ObjectId::of(&pod)).is_none() {
-                let pod = self.created(pod);
-                self.live.insert(pod);
+        let is_workload = |id: &ObjectId| matches!(id.kind, Kind::Deployment | Kind::StatefulSet);
+        let running = self.objects.iter().filter(|(id, live)| is_workload(id) && live["spec"]["replicas"] != 0);
+        let wanted: Vec<_> =
+            running.map(|(id, live)| (id.key.clone(), live["spec"]["template"]["spec"].clone())).collect();
+        assert!(wanted.len() <= 1, "two agents run at once");
+        self.objects.retain(|id, pod| id.kind != Kind::Pod || wanted.contains(&(id.key.clone(), pod["spec"].clone())));
+        for (key, spec) in wanted {
+            if !self.objects.contains_key(&Kind::Pod.id(&key)) {
+                let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+                let pod =
+                    self.created(json!({"kind": "Pod", "metadata": key.metadata(), "spec": spec, "status": status}));
+                self.insert(pod);
                 self.pods_started += 1;
-                self.register(&namespace);
+                self.register(&key);
             }
-            self.status["agent"] = json!({"namespace": namespace, "lastSeen": json::timestamp(self.now())});
+            (self.status.agent.namespace, self.status.agent.last_seen) = (key.namespace().to_owned(), Some(self.now()));
         }
     }
 
-    fn register(&mut self, namespace: &str) {
-        assert!(self.live.agent(namespace).config_map().is_some(), "the agent cannot start without its ConfigMap");
-        let bootstrap = self.live.remove(&Kind::Secret.named(namespace, names::BOOTSTRAP_SECRET));
-        let Some(bootstrap) = bootstrap.filter(|_| self.live.agent(namespace).credential().is_none()) else { return };
-        assert!(self.live.agent(namespace).config()["labels"].is_object(), "the agent crashes without labels");
+    fn register(&mut self, key: &Key) {
+        let snapshot = self.snapshot();
+        let agent = snapshot.agent(key.namespace());
+        assert!(agent.config_map().is_some(), "the agent cannot start without its ConfigMap");
+        self.objects.remove(&Kind::Secret.id(&key.sibling(names::BOOTSTRAP_SECRET)));
+        let Some(bootstrap) = agent.secret(names::BOOTSTRAP_SECRET).filter(|_| agent.credential().is_none()) else {
+            return;
+        };
+        assert!(agent.config().labels.is_object(), "the agent crashes without labels");
         let kubeconfig = json!({"clusters": [{"cluster": {
-            "server": bootstrap.secret_text("apiServerURL"),
-            "certificate-authority-data": bootstrap.at("/data/apiServerCA"),
+            "server": bootstrap.entry("apiServerURL"),
+            "certificate-authority-data": BASE64_STANDARD.encode(bootstrap.entry("apiServerCA")),
         }}]});
         let kubeconfig = kubeconfig.to_string();
-        let data = json::secret_data([
-            ("kubeconfig", kubeconfig.as_str()),
-            ("clusterNamespace", "ws"),
-            ("clusterName", self.input.name),
-        ]);
-        let credential =
-            Kind::Secret.object(&Key::new(namespace, names::AGENT), json!({"type": "Opaque", "data": data}));
-        let credential = self.created(credential);
-        self.live.insert(credential);
+        let entries = [("kubeconfig", &*kubeconfig), ("clusterNamespace", "ws"), ("clusterName", self.input.name)];
+        self.apply(&[Write::create(&secret::new(key, "Opaque", entries))]);
     }
 
+    pub fn insert(&mut self, object: Value) {
+        self.objects.insert(Object::from_json(&object).unwrap().id(), object);
+    }
+
+    /// `null` if there is none.
     pub fn object(&self, kind: Kind, name: &str) -> Value {
-        self.live.agent(&self.settings().namespace).get(kind, name).cloned().unwrap_or_default()
+        self.objects.get(&kind.id(&self.settings().key(name))).cloned().unwrap_or_default()
+    }
+
+    /// Takes away the object that is named after the agent.
+    pub fn remove(&mut self, kind: Kind) -> Value {
+        self.objects.remove(&kind.id(&self.settings().key(names::AGENT))).unwrap()
+    }
+
+    pub fn edit(&mut self, kind: Kind, edit: impl FnOnce(&mut Value)) {
+        let mut object = self.remove(kind);
+        edit(&mut object);
+        self.insert(object);
     }
 }
 
 fn with_defaults(mut object: Value) -> Value {
-    let default = |value: &mut Value, pointer: &str, default: Value| {
-        if value.at(pointer).is_null() {
-            json::set(value, pointer, default);
+    let default = |value: &mut Value, default: Value| {
+        if value.is_null() {
+            *value = default;
         }
     };
     if object["kind"] == "PriorityClass" {
-        default(&mut object, "/preemptionPolicy", "PreemptLowerPriority".into());
+        default(&mut object["preemptionPolicy"], "PreemptLowerPriority".into());
     }
     if object["kind"] == "Deployment" {
-        default(&mut object, "/spec/replicas", 1.into());
-        default(&mut object, "/spec/strategy/type", "RollingUpdate".into());
-        default(&mut object, "/spec/template/spec/securityContext", json!({}));
-        default(&mut object, "/spec/template/spec/dnsPolicy", "ClusterFirst".into());
-        for container in object["spec"]["template"]["spec"]["containers"].as_array_mut().unwrap() {
-            let policy = image::default_pull_policy(container.text("/image"));
-            default(container, "/imagePullPolicy", policy.into());
-            default(container, "/terminationMessagePolicy", "File".into());
+        default(&mut object["spec"]["replicas"], 1.into());
+        default(&mut object["spec"]["strategy"]["type"], "RollingUpdate".into());
+        let pod = &mut object["spec"]["template"]["spec"];
+        default(&mut pod["securityContext"], json!({}));
+        default(&mut pod["dnsPolicy"], "ClusterFirst".into());
+        for container in pod["containers"].as_array_mut().unwrap() {
+            let policy = image::default_pull_policy(container["image"].as_str().unwrap());
+            default(&mut container["imagePullPolicy"], policy.into());
+            default(&mut container["terminationMessagePolicy"], "File".into());
             let variables = container.get_mut("env").and_then(Value::as_array_mut).into_iter().flatten();
-            for variable in variables.filter(|variable| !variable.at("/valueFrom/fieldRef").is_null()) {
-                default(variable, "/valueFrom/fieldRef/apiVersion", "v1".into());
+            for variable in variables.filter(|variable| !variable["valueFrom"]["fieldRef"].is_null()) {
+                default(&mut variable["valueFrom"]["fieldRef"]["apiVersion"], "v1".into());
             }
         }
     }

@@ -2,24 +2,21 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
 use crate::{
     api::{
-        Key, Kind, Propagation, Write,
-        cluster::Cluster,
-        registration::{Registration, SEQUENCE_ANNOTATION},
+        Cluster, Key, Kind, ObjectExt, Registration, Write, marks, registration::SEQUENCE_ANNOTATION,
         secret::LAST_USED_LABEL,
     },
     controllers::{
-        Context,
-        context::{Failure, settle},
+        context::Context,
+        error::{Failure, RETRY, Requeue, set_aside},
         members,
     },
-    enrolment::{objects, retirement::Fate},
-    fleet::objectset,
-    json::JsonExt,
-    runtime::{error::RequestError, queue::Reconciled},
+    kubernetes::RequestError,
+    registration::{objects, retirement::Fate},
 };
 
 /// An agent polls for its credential for 30 minutes. After that the copy is only a risk.
@@ -36,35 +33,33 @@ pub struct Grant<'a> {
 }
 
 impl Grant<'_> {
-    pub async fn carry_out(&self, fate: Fate) -> Reconciled {
+    pub async fn carry_out(&self, fate: Fate) -> Requeue {
         let Self { context, request, .. } = *self;
         if fate == Fate::Retire {
             return self.retire().await.map(|()| None);
         }
-        // The agent controller makes the namespace, and that wakes us.
+        // The Cluster controller makes the namespace, and that wakes us.
         if context.caches.namespaces.get(&Key::global(self.namespace)).is_none_or(|namespace| namespace.is_deleting) {
             return Ok(None);
         }
-        let (problem, wake_up) = match settle(self.provide(fate).await)? {
+        let (problem, wake_up) = match set_aside(self.provide(fate).await)? {
             Ok(true) => (None, members::remaining(request.created, CREDENTIAL_LIFETIME)),
             Ok(false) => members::missing_token(context, &request.account(self.namespace), request.created),
-            Err(problem) => (Some(problem), Some(members::RETRY)),
+            Err(problem) => (Some(problem), Some(RETRY)),
         };
-        members::show_trouble(context, &request.as_owner(), request.trouble.as_deref(), problem.as_ref()).await?;
+        members::show_trouble(context, request.reference(), request.trouble.as_deref(), problem.as_ref()).await?;
         Ok(wake_up)
     }
 
     /// Returns `false` while Kubernetes has not filled in the account's token.
     async fn provide(&self, fate: Fate) -> Result<bool, Failure> {
         let Self { context, request, cluster, .. } = *self;
-        let id = Kind::ClusterRegistration.id(&request.key);
-        if request.owner_uid.as_ref() != Some(&cluster.uid) {
+        if request.owner_uid.as_deref() != Some(cluster.uid()) {
             let metadata = json!({
-                "uid": request.uid,
-                "ownerReferences": [objectset::owner_reference(&cluster.as_owner())],
+                "ownerReferences": [marks::owner_reference(&cluster.reference())],
                 "annotations": {SEQUENCE_ANNOTATION: request.sequence.to_string()},
             });
-            context.send(&Write::Patch(id.clone(), json!({"metadata": metadata}))).await?;
+            context.send(&Write::patch(request.reference(), json!({"metadata": metadata}))).await?;
         }
         let [account, permissions @ ..] = &objects::agent_access(request, &cluster.key, self.namespace);
         members::ensure(context, account).await?;
@@ -78,7 +73,7 @@ impl Grant<'_> {
         let is_due = is_ready || members::remaining(request.created, members::PATIENCE).is_none();
         if is_granted != request.is_granted || (request.cluster.is_none() && is_due) {
             let status = json!({"clusterName": cluster.key.name(), "granted": is_granted.then_some(true)});
-            context.send(&Write::PatchStatus(id, json!({"metadata": {"uid": request.uid}, "status": status}))).await?;
+            context.send(&Write::patch_status(request.reference(), status)).await?;
         }
         Ok(is_ready)
     }
@@ -91,7 +86,7 @@ impl Grant<'_> {
         let existing = context.caches.member(&id).filter(|member| member.owner.key == request.key);
         if members::remaining(request.created, CREDENTIAL_LIFETIME).is_none() {
             if let Some(expired) = existing {
-                context.send(&Write::delete_by_uid(id, &expired.uid.to_string())).await?;
+                context.send(&Write::delete(id.with_uid(expired.uid))).await?;
             }
             return Ok(true);
         }
@@ -121,15 +116,13 @@ impl Grant<'_> {
             context.caches.secrets.get(&key).is_some() && context.caches.used_since(request, self.namespace).is_none();
         // An agent may be taking it up this very moment. First use changes the Secret, so the
         // precondition lets only one of us win.
-        if seems_unused && let Some(secret) = context.read(&Kind::Secret.id(&key)).await? {
-            if !secret.label(LAST_USED_LABEL).is_empty() {
+        if seems_unused && let Some(secret) = context.get::<Secret>(&key).await? {
+            if secret.label(LAST_USED_LABEL).is_some() {
                 return Ok(());
             }
-            let resource_version = Some(secret.text("/metadata/resourceVersion").to_owned());
-            let (id, uid) = (Kind::Secret.id(&key), secret.uid().to_owned());
-            context.send(&Write::Delete { id, uid, resource_version, propagation: Propagation::Background }).await?;
+            context.send(&Write::delete(secret.reference()).at(secret.revision())).await?;
         }
-        super::delete(context, request).await?;
+        context.send(&Write::delete(request.reference())).await?;
         context.telemetry.metrics.count_registration("retired");
         Ok(())
     }

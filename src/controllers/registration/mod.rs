@@ -6,42 +6,35 @@ mod grant;
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use serde_json::json;
 
 use self::grant::Grant;
 use super::{
-    Context,
     caches::by,
-    context::{Failure, settle},
+    context::Context,
+    error::{Failure, RETRY, Requeue, set_aside},
     members,
 };
 use crate::{
-    api::{Key, Kind, Write, cluster::Cluster, registration::Registration, token::Token},
-    enrolment::{
+    api::{Cluster, Key, Kind, ObjectExt, Registration, Token, Write},
+    fleet::{keys, names},
+    kubernetes::RequestError,
+    problem::{Cause, Problem},
+    registration::{
         admission::{Admission, Application, admit},
         objects,
         retirement::{self, Attempt},
     },
-    fleet::{keys, names},
-    problem::{Cause, Problem},
-    runtime::{error::RequestError, queue::Reconciled},
     telemetry::events::Severity,
 };
 
 /// An agent gives up on a request after 30 minutes. Until this age a refused one stays, to be read.
 const REFUSED_LIFETIME: Duration = Duration::from_secs(3600);
 
-/// Removes what a deleted registration has left in other namespaces.
-pub async fn clean_up(context: Arc<Context>, key: Key) -> Reconciled {
-    if context.caches.registrations.get(&key).is_none() {
-        members::sweep(&context, &Kind::ClusterRegistration.id(&key)).await?;
-    }
-    Ok(None)
-}
-
-pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
+pub async fn reconcile(client: Key, context: Arc<Context>) -> Requeue {
     let requests = context.caches.requests_of_client(&client);
-    let cluster = context.caches.clusters_of_client(&client).into_iter().next();
+    let cluster = context.caches.cluster_of_client(&client);
     if cluster.as_ref().is_some_and(|cluster| cluster.is_skipped()) {
         return Ok(None);
     }
@@ -67,13 +60,13 @@ pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
     let mut admitted = Vec::new();
     for request in requests.all {
         if requests.is_void(request).await? {
-            delete(&context, request).await?;
+            context.send(&Write::delete(request.reference())).await?;
         } else if requests.serves_another_cluster(request) {
             continue;
         } else if requests.has_account(request) || request.is_granted {
             admitted.push((request, requests.admit(request).map(|admission| admission.readers).unwrap_or_default()));
         } else {
-            match settle(requests.receive(request).await)? {
+            match set_aside(requests.receive(request).await)? {
                 Ok(Some(readers)) => admitted.push((request, readers)),
                 // The Cluster has just been made or bound, which brings us back with a view of it.
                 Ok(None) => return Ok(None),
@@ -103,11 +96,6 @@ pub async fn reconcile(context: Arc<Context>, client: Key) -> Reconciled {
     Ok(wake_ups.into_iter().min())
 }
 
-/// Deletes the request. Its objects follow, through [`clean_up`].
-async fn delete(context: &Context, request: &Registration) -> Result<(), RequestError> {
-    context.send(&Write::delete_by_uid(Kind::ClusterRegistration.id(&request.key), &request.uid)).await.map(drop)
-}
-
 struct Requests<'a> {
     context: &'a Context,
     cluster: Option<&'a Cluster>,
@@ -124,7 +112,7 @@ impl Requests<'_> {
     }
 
     fn serves_another_cluster(&self, request: &Registration) -> bool {
-        request.owner_uid.as_ref().is_some_and(|uid| self.cluster.is_none_or(|cluster| cluster.uid != *uid))
+        request.owner_uid.as_ref().is_some_and(|uid| self.cluster.is_none_or(|cluster| cluster.uid() != uid.as_str()))
             || request.cluster.as_ref().is_some_and(|key| self.cluster.is_none_or(|cluster| cluster.key != *key))
     }
 
@@ -134,11 +122,11 @@ impl Requests<'_> {
         let Some(served) = &request.cluster else { return Ok(false) };
         let context = self.context;
         let is_its_own = |cluster: &Cluster| {
-            cluster.key == *served && request.owner_uid.as_ref().is_none_or(|uid| *uid == cluster.uid)
+            cluster.key == *served && request.owner_uid.as_ref().is_none_or(|uid| *uid == cluster.uid())
         };
         if self.serves_another_cluster(request) {
             // A Cluster whose clientID has changed keeps its old credential until the new one works.
-            let live = context.read(&Kind::Cluster.id(served)).await?.and(context.caches.clusters.get(served));
+            let live = context.object(&Kind::Cluster.id(served)).await?.and(context.caches.clusters.get(served));
             return Ok(live
                 .filter(|cluster| is_its_own(cluster))
                 .is_none_or(|cluster| self.has_moved_on(&cluster, request)));
@@ -148,23 +136,23 @@ impl Requests<'_> {
         if !request.is_granted || (self.has_account(request) && has_token()) {
             return Ok(false);
         }
-        let account = context.read(&Kind::ServiceAccount.id(&request.account(&self.namespace))).await?;
-        Ok(account.is_none() || (!has_token() && context.read(&Kind::Secret.id(&secret)).await?.is_none()))
+        let account = context.get::<ServiceAccount>(&request.account(&self.namespace)).await?;
+        Ok(account.is_none() || (!has_token() && context.get::<Secret>(&secret).await?.is_none()))
     }
 
     fn has_moved_on(&self, cluster: &Cluster, request: &Registration) -> bool {
         let caches = &self.context.caches;
         let (namespace, check_in) =
             (caches.namespace_of(cluster), cluster.check_in.and_then(|check_in| check_in.witnessed));
-        let successors = caches.requests_of_client(&cluster.key.sibling(&cluster.client_id));
+        let successors = caches.requests_of_client(&cluster.client());
         let has_taken_over =
             |other: &Arc<Registration>| caches.used_since(other, &namespace).is_some_and(|used| check_in > Some(used));
-        cluster.client_id != request.client_id && successors.iter().any(has_taken_over)
+        *cluster.client_id != *request.client_id && successors.iter().any(has_taken_over)
     }
 
     fn tokens_for(&self, request: &Registration) -> Vec<Arc<Token>> {
         let tokens = &self.context.caches.tokens;
-        let mut found = match self.cluster.filter(|cluster| cluster.kubeconfig_secret.is_some()) {
+        let mut found = match self.cluster.filter(|cluster| cluster.is_imported()) {
             Some(imported) => tokens.get(&imported.import_token()).into_iter().collect(),
             None if request.token.is_empty() => tokens.in_namespace(request.key.namespace()),
             None => tokens.get(&request.key.sibling(&request.token)).into_iter().collect(),
@@ -192,7 +180,7 @@ impl Requests<'_> {
             (Some(_), None) => return Ok(Some(readers)),
             (Some(cluster), Some(token)) => {
                 let binding = json!({"metadata": {"annotations": {keys::REGISTERED_TOKEN: token}}});
-                Write::Patch(Kind::Cluster.id(&cluster.key), cluster.guarded(binding))
+                Write::patch(cluster.reference(), binding).at(cluster.revision())
             }
             (None, _) => self.new_cluster(request)?,
         };
@@ -202,7 +190,7 @@ impl Requests<'_> {
 
     fn new_cluster(&self, request: &Registration) -> Result<Write, Problem> {
         let key = request.key.sibling(&names::self_registered_cluster(&request.client_id));
-        if self.context.caches.clusters.get(&key).is_some_and(|other| other.client_id != request.client_id) {
+        if self.context.caches.clusters.get(&key).is_some_and(|other| *other.client_id != *request.client_id) {
             let remedy = "Delete that Cluster, or create one with the agent's clientID.";
             return Err(Problem::new(Cause::Conflict, Kind::Cluster.id(&key), "it has another clientID", remedy));
         }
@@ -212,20 +200,20 @@ impl Requests<'_> {
             let remedy = "Use another token, or raise --clusters-per-token.";
             return Err(Problem::new(Cause::InvalidToken, Kind::ClusterRegistration.id(&request.key), fault, remedy));
         }
-        Ok(Write::Create(objects::self_registered_cluster(request, &self.context.last_good_fleet()?.config)))
+        Ok(Write::create(&objects::self_registered_cluster(request, &self.context.last_good_fleet()?.config)))
     }
 
-    async fn refuse(&self, request: &Registration, problem: &Problem) -> Reconciled {
+    async fn refuse(&self, request: &Registration, problem: &Problem) -> Requeue {
         let context = self.context;
         let Some(lifetime) = members::remaining(request.created, REFUSED_LIFETIME) else {
-            return delete(context, request).await.map(|()| None);
+            return context.send(&Write::delete(request.reference())).await.map(|_| None);
         };
-        if members::show_trouble(context, &request.as_owner(), request.trouble.as_deref(), Some(problem)).await? {
+        if members::show_trouble(context, request.reference(), request.trouble.as_deref(), Some(problem)).await? {
             context.telemetry.metrics.count_registration("refused");
             if let Some(cluster) = self.cluster {
-                context.announce(&cluster.as_owner(), Severity::Warning, problem.cause.name(), &problem.message).await;
+                context.announce(cluster.reference(), Severity::Warning, problem.cause.name(), &problem.message).await;
             }
         }
-        Ok(Some(if problem.cause == Cause::ManagementError { members::RETRY } else { lifetime }))
+        Ok(Some(if problem.cause == Cause::ManagementError { RETRY } else { lifetime }))
     }
 }

@@ -96,3 +96,19 @@ fn news_of_health_does_not_wait_for_a_stalled_watch_of_the_reports() {
     bed.wait_for("edge", "Ready");
     assert_eq!(bed.history("edge").len(), 1);
 }
+
+#[test]
+fn a_workspace_that_is_seen_after_its_cluster_still_gets_the_bundle() {
+    let bed = bed();
+    let mut rig = Rig::new(&bed, &["--repair-interval=8760h"]);
+    rig.restart();
+    rig.management.stall_watches(Some("v1/namespaces?"));
+    bed.management.add("Namespace", "late", json!({}));
+    bed.management.add("Cluster", "late/edge", json!({"spec": {"clientID": "id"}}));
+    bed.wait_for("late/edge", "Registering");
+    rig.operator().settle();
+    assert!(bed.bundle("late/edge").is_null());
+
+    rig.heal();
+    until("the Bundle is written", || !bed.bundle("late/edge").is_null());
+}

@@ -1,0 +1,117 @@
+//! The last check of an agent, and when the next is due.
+//!
+//! A check is the steps from `observe` to `apply`. It costs requests to the agent's cluster, so a reconcile repeats
+//! the last outcome for as long as the inputs have the same fingerprint and no timer has run out.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::{
+    agent_state::AgentState,
+    health::ObservedHealth,
+    inputs::{Fingerprint, Inputs},
+    plan::Outcome,
+};
+use crate::{digest::Digest, time};
+
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LAST_RETRY: Duration = Duration::from_mins(10);
+/// A pod that cannot start shows it within about this time.
+const POD_START: Duration = Duration::from_secs(15);
+/// From an agent's request for a credential to well after its first check-in.
+const REGISTRATION: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub outcome: Outcome,
+    fingerprint: Fingerprint,
+    desired: Digest,
+    /// `None` for an agent that we cannot reach and that waits for nothing: watches show all there is to see.
+    pub due: Option<Instant>,
+    /// How many checks in a row have ended like this one.
+    repeats: u32,
+    /// The agent had not asked for a credential yet.
+    awaits_request: bool,
+    /// After a restart, the FleetAgent's word stands in for a check.
+    pub is_assumed: bool,
+}
+
+/// The time between two checks of an agent at rest.
+fn interval(inputs: &Inputs) -> Option<Duration> {
+    inputs.settings().is_imported.then(|| time::jittered(inputs.pacing.repair_interval))
+}
+
+impl Check {
+    /// `now` is by the wall clock and `instant` by the steady one, which a timer can trust.
+    pub fn new(inputs: &Inputs, outcome: Outcome, last: Option<&Self>, now: Timestamp, instant: Instant) -> Self {
+        let fingerprint = inputs.fingerprint();
+        let repeats =
+            last.filter(|last| last.is_repeated_by(inputs, &outcome)).map_or(0, |last| last.repeats.saturating_add(1));
+        let growing = |first, limit| Some(time::jittered(time::backoff(first, repeats, limit)));
+        let left = |until: Timestamp| Some(time::until(until, now).unwrap_or_default());
+        let delay = match outcome.state {
+            AgentState::Failed(_) | AgentState::AwaitingDelivery => growing(FIRST_RETRY, LAST_RETRY),
+            AgentState::AwaitingAgent { until } => growing(FIRST_RETRY, LAST_RETRY).min(left(until)),
+            AgentState::Moving { until } => growing(POD_START, LAST_RETRY).min(left(until)),
+            AgentState::AwaitingKubernetes => growing(Duration::from_millis(250), Duration::from_secs(30)),
+            AgentState::Held(hold) if !outcome.has_settings => hold.until().and_then(left),
+            _ if outcome.has_settings && inputs.pacing.has_turn && inputs.settings().is_imported => {
+                growing(Duration::from_millis(500), Duration::from_secs(30))
+            }
+            _ if outcome.health.is_starting || outcome.health.is_registering => growing(POD_START, LAST_RETRY),
+            _ => None,
+        };
+        let due = delay.into_iter().chain(interval(inputs)).min().and_then(|delay| instant.checked_add(delay));
+        Self {
+            outcome,
+            fingerprint,
+            desired: inputs.desired.digest,
+            due,
+            repeats,
+            awaits_request: !inputs.record.has_requests,
+            is_assumed: false,
+        }
+    }
+
+    /// The real checks after a restart are spread over a whole interval.
+    pub fn assumed(inputs: &Inputs, instant: Instant) -> Self {
+        let due = interval(inputs).and_then(|interval| instant.checked_add(interval.mul_f64(rand::random())));
+        Self { due, is_assumed: true, ..Self::new(inputs, Outcome::up_to_date(), None, Timestamp::MIN, instant) }
+    }
+
+    pub fn is_repeated_by(&self, inputs: &Inputs, next: &Outcome) -> bool {
+        let gist = |outcome: &Outcome| (outcome.state.reason(), outcome.pending);
+        self.desired == inputs.desired.digest && gist(&self.outcome) == gist(next)
+    }
+
+    /// Whether the outcome still stands.
+    pub fn is_current(&mut self, inputs: &Inputs, instant: Instant) -> bool {
+        self.follow_registration(inputs, instant);
+        let (old, new, has_turn) = (self.fingerprint, inputs.fingerprint(), inputs.pacing.has_turn);
+        let Outcome { state, health, has_leftovers, .. } = &self.outcome;
+        let awaits_change = has_turn || state.is_waiting();
+        let awaits_check_in =
+            *has_leftovers || health.is_registering || health.pod_trouble.is_some() || (has_turn && !health.is_proven);
+        old.desired_and_sources == new.desired_and_sources
+            && (old.pacing == new.pacing || !awaits_change)
+            && (old.last_seen >= new.last_seen || !awaits_check_in)
+            && self.due.is_none_or(|due| due > instant)
+    }
+
+    /// The management cluster sees a new agent register, which says all that a check would.
+    fn follow_registration(&mut self, inputs: &Inputs, instant: Instant) {
+        let Outcome { has_settings, health, has_leftovers, .. } = &mut self.outcome;
+        if !*has_settings || !health.is_registering || *has_leftovers || inputs.pacing.has_turn {
+            return;
+        }
+        if inputs.last_seen > self.fingerprint.last_seen && inputs.record.has_credential_in_use {
+            *health = ObservedHealth::default();
+            self.due = interval(inputs).and_then(|interval| instant.checked_add(interval));
+        } else if self.awaits_request && inputs.record.has_requests && health.pod_trouble.is_none() {
+            // Its pod has started, which is what the next check was to find out.
+            self.due = instant.checked_add(inputs.pacing.repair_interval.min(REGISTRATION));
+            self.awaits_request = false;
+        }
+    }
+}

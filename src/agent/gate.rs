@@ -1,0 +1,102 @@
+//! Whether a change may go ahead now. The first hold that applies to it is the one that is reported.
+
+use std::{collections::HashMap, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{
+    agent_state::Hold,
+    diff::Diff,
+    inputs::{Inputs, Pacing},
+};
+use crate::{api::Key, time};
+
+/// A Helm upgrade changes Fleet's objects within seconds. A longer difference is meant.
+const UPGRADE_WINDOW: Duration = Duration::from_mins(10);
+const LONGEST_REPAIR_BACKOFF: Duration = Duration::from_hours(6);
+const REPAIR_BURST: u32 = 5;
+
+/// `None` lets the change go. Without a `budget`, as for commands, repairs are not rationed.
+pub fn gate(inputs: &Inputs, diff: &Diff, budget: Option<&mut RepairBudget>, now: Timestamp) -> Option<Hold> {
+    let Pacing { are_repairs_off, is_held_by_user, upgrade_since, has_turn, is_busy, .. } = inputs.pacing;
+    let (is_repair, is_forced, is_lost) = (diff.is_repair(), diff.is_forced(), diff.restores_a_vital_part());
+    // Neither a forced redeploy nor an agent that is down waits for anything but the rules for repairs.
+    let can_wait = diff.would_restart && !is_forced && !is_lost;
+    let would_disturb = can_wait && diff.is_working;
+    let is_damaged = is_repair || (is_lost && diff.was_installed && !is_forced);
+
+    // The deadline counts from the first change that was held, also across a restart.
+    let work_deadline = inputs.record.work_deadline.unwrap_or(time::after(now, inputs.pacing.hold_deadline));
+    let upgrade = upgrade_since.map(|since| Hold::FleetUpgrade { until: time::after(since, UPGRADE_WINDOW) });
+    let holds = [
+        (are_repairs_off && is_damaged && !diff.has_begun).then_some(Hold::RepairsOff),
+        repair_backoff(inputs, diff).filter(|_| is_repair && !inputs.record.is_underway),
+        (would_disturb && !is_repair && inputs.settings().unknown_version.is_some()).then_some(Hold::UnknownVersion),
+        (can_wait && is_held_by_user).then_some(Hold::ByUser),
+        upgrade.filter(|_| would_disturb),
+        (can_wait && inputs.awaits_turn()).then_some(Hold::Rollout),
+        (would_disturb && diff.is_shared_move && !has_turn).then_some(Hold::MoveTrial),
+        (would_disturb && is_busy).then_some(Hold::WorkInProgress { until: work_deadline }),
+    ];
+    let hold = holds.into_iter().flatten().find(|hold| hold.until().is_none_or(|until| until > now));
+    let is_rationed = hold.is_none() && is_repair && !diff.writes.is_empty() && !inputs.record.is_underway;
+    hold.or(budget.and_then(|budget| budget.book(&inputs.settings().cluster, is_rationed, now)))
+}
+
+/// The first two repairs of a kind are made at once. Each further one waits twice as long.
+fn repair_backoff(inputs: &Inputs, diff: &Diff) -> Option<Hold> {
+    let streak = inputs.record.report.repairs.as_deref().filter(|streak| streak.count >= 2)?;
+    let delay = time::backoff(inputs.pacing.repair_interval, streak.count - 1, LONGEST_REPAIR_BACKOFF);
+    (diff.main_reason()?.field.name() == streak.field)
+        .then(|| Hold::RepairNotHelping { until: time::after(streak.last, delay) })
+}
+
+/// Spaces out the repairs of the whole fleet, after a short burst.
+pub struct RepairBudget {
+    spacing: Duration,
+    booked_until: Timestamp,
+    /// When each waiting Cluster's repair is due.
+    bookings: HashMap<Key, Timestamp>,
+}
+
+impl RepairBudget {
+    pub fn new(per_minute: u32) -> Self {
+        Self {
+            spacing: Duration::from_mins(1) / per_minute.max(1),
+            booked_until: Timestamp::MIN,
+            bookings: HashMap::new(),
+        }
+    }
+
+    pub fn cancel(&mut self, cluster: &Key) -> Option<Timestamp> {
+        self.bookings.remove(cluster)
+    }
+
+    fn book(&mut self, cluster: &Key, is_needed: bool, now: Timestamp) -> Option<Hold> {
+        let booked = self.cancel(cluster);
+        let until = is_needed.then(|| {
+            booked.unwrap_or_else(|| {
+                self.booked_until =
+                    time::after(self.booked_until, self.spacing).max(now - self.spacing * (REPAIR_BURST - 1));
+                self.booked_until
+            })
+        });
+        let until = until.filter(|until| *until > now)?;
+        self.bookings.insert(cluster.clone(), until);
+        Some(Hold::RepairRate { until })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn five_repairs_go_at_once_and_a_waiting_one_keeps_its_place() {
+        let (mut budget, at) = (RepairBudget::new(60), |second| Timestamp::from_second(second).unwrap());
+        let mut due = |name: u8, now| budget.book(&Key::global(&name.to_string()), true, at(now))?.until();
+        assert!((0..5).all(|name| due(name, 100).is_none()));
+        assert_eq!([due(5, 100), due(6, 100), due(5, 100)], [101, 102, 101].map(|second| Some(at(second))));
+        assert_eq!(due(5, 101), None);
+    }
+}

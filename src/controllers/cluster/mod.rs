@@ -1,0 +1,135 @@
+//! The Cluster controller, which keeps each Cluster's agent as its settings say.
+
+mod apply;
+mod downstream;
+pub mod forecast;
+mod import_token;
+mod lifecycle;
+mod observe;
+mod owner;
+mod reader;
+mod reconciler;
+mod removal;
+mod report;
+mod resolve;
+mod secret;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+
+use self::reconciler::Reconciler;
+use super::{
+    bootstrap,
+    context::Context,
+    error::{Failure, RETRY, Requeue, set_aside},
+};
+use crate::{
+    agent::{
+        agent_state::AgentState,
+        diff::diff,
+        gate::gate,
+        inputs::Inputs,
+        plan::{Outcome, plan},
+        render::render,
+    },
+    api::{Cluster, ObjectExt},
+};
+
+impl Reconciler<'_> {
+    /// The eight steps. Returns when to reconcile again.
+    async fn manage(&mut self) -> Result<Option<Duration>, Failure> {
+        let began = Timestamp::now();
+        let mut inputs = self.resolve(began).await?; // 1
+        if self.is_check_due(&inputs, Instant::now()) {
+            let checked = self.check(&mut inputs).await;
+            self.remember(&mut inputs, checked).map_err(Failure::Transient)?;
+        }
+        self.report(&inputs, began).await.map_err(Failure::Transient) // 8
+    }
+
+    async fn check(&mut self, inputs: &mut Inputs) -> Result<Outcome, Failure> {
+        let manifests = render(inputs.settings()); // 2
+        let snapshot = self.observe(inputs, &manifests).await?; // 3
+        let now = Timestamp::now();
+        let diff = diff(inputs, &manifests, &snapshot, now); // 4
+        let hold = gate(inputs, &diff, self.repair_budget().as_deref_mut(), now); // 5
+        let plan = plan(inputs, &snapshot, &diff, hold); // 6
+        self.apply(inputs, &snapshot, &diff, plan, now).await // 7
+    }
+
+    /// Gives the Cluster what it needs on the management cluster, and then an agent, if it is to have one of ours.
+    async fn run(&mut self) -> Requeue {
+        if self.cluster.is_skipped() || bootstrap::has_disabled_agent(self.context, &self.cluster.key) {
+            return self.run_without_agent().await;
+        }
+        let managed = async {
+            self.ensure_namespace().await?;
+            self.ensure_client_id().await?;
+            self.manage().await
+        };
+        match set_aside(managed.await)? {
+            Ok(requeue) => Ok(requeue),
+            Err(problem) => self.report_without_settings(AgentState::Failed(problem)).await,
+        }
+    }
+
+    async fn run_without_agent(&mut self) -> Requeue {
+        let state = if self.cluster.is_skipped() { AgentState::Skipped } else { AgentState::Disabled };
+        let removed = async {
+            if state == AgentState::Disabled {
+                self.ensure_namespace().await?;
+            }
+            if !self.context.options.is_observing {
+                let removal = self.unwanted().await?;
+                self.send_all(&removal.ordered_writes()).await?;
+            }
+            Ok(())
+        };
+        match set_aside(removed.await)? {
+            Ok(()) => self.report_without_settings(state).await,
+            // The conditions of a skipped Cluster are another manager's.
+            Err(problem) if state == AgentState::Skipped => {
+                tracing::warn!(reason = problem.cause.name(), "{problem}");
+                Ok(Some(RETRY))
+            }
+            Err(problem) => self.report_without_settings(AgentState::Failed(problem)).await,
+        }
+    }
+}
+
+pub async fn reconcile(cluster: Arc<Cluster>, context: Arc<Context>) -> Requeue {
+    let (key, memories) = (cluster.key.clone(), &context.memories);
+    let mut reconciler = Reconciler::new(&context, cluster);
+    if reconciler.cluster.is_deleting() {
+        context.forget_cluster(&key);
+        return reconciler.finalize().await;
+    }
+    reconciler.keep_finalizer().await?;
+    if bootstrap::is_about_to_write(&context, &key) {
+        return Ok(None);
+    }
+    let (site, position) = (reconciler.memory.site, reconciler.memory.position);
+    let result = reconciler.run().await;
+
+    let (has_advanced, has_moved) = (reconciler.memory.position != position, reconciler.memory.site != site);
+    let rival = reconciler.memory.rival.clone();
+    memories.keep(&key, reconciler.memory);
+    if has_advanced {
+        context.wake_rollouts();
+    }
+    if has_moved {
+        memories.blocked_by(&key).iter().for_each(|blocked| context.runners.clusters.wake(blocked));
+    }
+    // We must know where the other Cluster leads, and it may not have been checked since we started.
+    let is_assumed = |rival: &_| memories.peek(rival, |it| Some(it.last_check.as_ref()?.is_assumed)) == Some(true);
+    rival.filter(is_assumed).inspect(|rival| context.runners.clusters.wake(rival));
+    // It was deleted meanwhile, after which nothing wakes it again.
+    if context.caches.clusters.get(&key).is_none() {
+        context.forget_cluster(&key);
+    }
+    result
+}

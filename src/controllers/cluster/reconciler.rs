@@ -1,0 +1,98 @@
+//! What the steps of one reconcile share. Each step's file adds its methods.
+
+use std::{sync::Arc, time::Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use parking_lot::MutexGuard;
+
+use super::downstream::Downstream;
+use crate::{
+    agent::{agent_state::AgentState, check::Check, gate::RepairBudget, inputs::Inputs, plan::Outcome, report::report},
+    api::{Cluster, ObjectExt, Write, fleet_agent::READY},
+    controllers::{
+        context::Context,
+        error::{Failure, set_aside},
+        memory::Memory,
+    },
+    kubernetes::RequestError,
+};
+
+pub struct Reconciler<'a> {
+    pub context: &'a Context,
+    pub cluster: Arc<Cluster>,
+    pub memory: Memory,
+    /// As it was before any input was read.
+    pub epoch: u64,
+    /// The Cluster's namespace, once that exists.
+    pub namespace: Option<String>,
+    /// The kubeconfig Secret, if this reconcile has read it and not used it yet.
+    pub fresh_secret: Option<Secret>,
+    /// Until then the Secret is expected to get a URL and CA, and the agent keeps its own.
+    pub secret_due: Option<Timestamp>,
+    /// Set once an imported cluster has answered.
+    pub downstream: Option<Downstream>,
+}
+
+impl<'a> Reconciler<'a> {
+    pub fn new(context: &'a Context, cluster: Arc<Cluster>) -> Self {
+        let (epoch, memory) = (context.memories.epoch(), context.memories.recall(&cluster));
+        Self {
+            context,
+            cluster,
+            memory,
+            epoch,
+            namespace: None,
+            fresh_secret: None,
+            secret_due: None,
+            downstream: None,
+        }
+    }
+
+    /// Writes to the Cluster, and goes on with the result.
+    pub async fn update_cluster(&mut self, write: &Write) -> Result<(), RequestError> {
+        self.context.send(write).await?;
+        let stored = self.context.caches.clusters.get(&self.cluster.key);
+        self.cluster = stored.filter(|new| new.uid() == self.cluster.uid()).unwrap_or_else(|| self.cluster.clone());
+        Ok(())
+    }
+
+    /// An observer makes no repair, so it books none.
+    pub fn repair_budget(&self) -> Option<MutexGuard<'_, RepairBudget>> {
+        (!self.context.options.is_observing).then(|| self.context.repair_budget.lock())
+    }
+
+    pub fn is_check_due(&mut self, inputs: &Inputs, instant: Instant) -> bool {
+        let Inputs { record, sources, pacing, .. } = inputs;
+        // After a restart, a FleetAgent that says what we would say spares the agent's cluster a check.
+        if self.memory.last_check.is_none()
+            && record.report.ready_reason == READY
+            && record.has_credential_in_use
+            && sources.bundle.is_some_and(|(_, is_deleting)| !is_deleting)
+            && !(sources.is_silent || pacing.has_turn)
+            && report(inputs, &Outcome::up_to_date()).is_detailed_in(&record.report)
+        {
+            self.memory.last_check = Some(Check::assumed(inputs, instant));
+        }
+        self.memory.last_check.as_mut().is_none_or(|last| {
+            // A Cluster that is blocked by this one must know where this one's kubeconfig leads.
+            let is_asked_for = last.is_assumed && !self.context.memories.blocked_by(&self.cluster.key).is_empty();
+            is_asked_for || !last.is_current(inputs, instant)
+        })
+    }
+
+    /// Keeps the outcome of a check, for the report and for the next reconciles.
+    pub fn remember(&mut self, inputs: &mut Inputs, checked: Result<Outcome, Failure>) -> Result<(), RequestError> {
+        let outcome = set_aside(checked).map(|outcome| outcome.unwrap_or_else(Outcome::failed));
+        inputs.record.is_underway &= !outcome.as_ref().is_ok_and(|outcome| outcome.has_settings);
+        self.memory.underway = inputs.record.is_underway.then_some(inputs.desired.digest);
+        self.memory.evidence = inputs.record.evidence.boxed();
+        let outcome = outcome?;
+        if let AgentState::Failed(problem) = &outcome.state {
+            self.context.telemetry.metrics.count_error(problem.cause.name());
+        }
+        let check = Check::new(inputs, outcome, self.memory.last_check.as_ref(), Timestamp::now(), Instant::now());
+        self.memory.last_check = Some(check);
+        Ok(())
+    }
+}

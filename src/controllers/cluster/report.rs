@@ -1,0 +1,239 @@
+//! Step 8: writes the Cluster's status, the FleetAgent, Events and gauges. What is unchanged costs no request.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use serde_json::json;
+
+use super::reconciler::Reconciler;
+use crate::{
+    agent::{
+        agent_state::{AgentState, ChangeKind, UP_TO_DATE, Urgency},
+        cluster_status::{self, Progress},
+        given::Given,
+        health,
+        inputs::Inputs,
+        plan::Outcome,
+        report::{self, Report},
+    },
+    api::{
+        JsonObject, Kind, ObjectExt, Write,
+        fleet_agent::{DEPLOYED, FleetAgentStatus, HEALTHY, StoredFleetAgent},
+        marks,
+        summary::{self, FleetAgentSummary},
+    },
+    controllers::error::{RETRY, Requeue},
+    digest::Digest,
+    json,
+    kubernetes::RequestError,
+    problem::{Cause, Problem},
+    rollout::{Position, Stage},
+    telemetry::{census::AgentLabels, events::Severity},
+    time,
+};
+
+impl Reconciler<'_> {
+    /// `began` is when the inputs were read.
+    pub async fn report(&mut self, inputs: &Inputs, began: Timestamp) -> Requeue {
+        let Some(check) = self.memory.last_check.clone() else { return Ok(None) };
+        let (outcome, settings, config) =
+            (&check.outcome, inputs.settings(), self.context.last_good_fleet_or_defaults().config);
+        self.memory.position = Some((Position::new(inputs, outcome), self.epoch));
+        if outcome.has_settings {
+            self.memory.given = Given { manifests: self.memory.given.manifests, ..inputs.desired.given };
+        }
+        self.count_edits_without_effect(outcome);
+
+        let report = report::report(inputs, outcome);
+        let has_failed_to_move = matches!(outcome.state, AgentState::RolledBack | AgentState::MoveFailed);
+        let failed_move =
+            has_failed_to_move.then(|| Problem { cause: Cause::Rejected, message: outcome.state.message() });
+        let progress = match outcome.state.problem() {
+            Some(problem) => {
+                // Fleet's word counts where we have none of our own.
+                let can_tell = !settings.url.is_empty() && inputs.record.report.was_ever_applied();
+                let by_status = !can_tell && cluster_status::is_recorded_as_imported(&self.cluster, &settings.url);
+                Progress::failed(&self.cluster, problem, inputs.is_settled() || by_status)
+            }
+            None => Progress {
+                deployed: (outcome.has_settings && settings.is_imported).then_some((settings, &*config)),
+                served_generation: outcome.serves_generation.then_some(*settings.redeploy_generation),
+                imported: failed_move.as_ref(),
+                ..Progress::default()
+            },
+        };
+        let labels = AgentLabels {
+            version: Some(*settings.version),
+            pending: (outcome.pending != ChangeKind::None).then(|| outcome.pending.name()),
+            sources: inputs.desired.described.iter().map(|it| (it.field.name(), it.source.name())).collect(),
+            ..AgentLabels::default()
+        };
+        self.publish(progress, &report, labels).await?;
+
+        // Each of these changes the inputs. One that has passed since they were read must still wake us.
+        let times = [inputs.silent_at(), self.end_of_work(), self.end_of_soak(&inputs.record.report), self.secret_due];
+        let coming = times.into_iter().flatten().filter(|time| *time > began);
+        let delays = coming.map(|time| time::until(time, Timestamp::now()).unwrap_or_default());
+        Ok(delays.chain(check.due.map(|due| due.saturating_duration_since(Instant::now()))).min())
+    }
+
+    /// For a Cluster whose input is invalid, or that is to have no agent of ours.
+    pub async fn report_without_settings(&mut self, state: AgentState) -> Requeue {
+        let (cluster, now) = (self.cluster.clone(), Timestamp::now());
+        let period = self.memory.checkin_period.unwrap_or(health::DEFAULT_CHECK_IN_PERIOD);
+        let is_silent = cluster.check_in.map(|check_in| health::silent_at(check_in.heard_at(now), period) <= now);
+        let health = state.problem().map(|_| health::assess(&Default::default(), false, is_silent));
+        let report = Report { state, health, ..Report::default() };
+        let progress = match report.state.problem() {
+            Some(problem) if self.namespace.is_none() => {
+                Progress { processed: Some(problem), ..Progress::failed(&cluster, problem, false) }
+            }
+            Some(problem) => Progress::failed(&cluster, problem, cluster_status::is_recorded_as_imported(&cluster, "")),
+            None => Progress { has_no_agent: report.state == AgentState::Disabled, ..Progress::default() },
+        };
+        self.memory.position = Some((Position { stage: Stage::Aside, ..Position::default() }, self.epoch));
+        // What we knew of the agent may not hold when the input is valid again.
+        self.memory.last_check.iter_mut().for_each(|last| last.due = Some(Instant::now()));
+        self.publish(progress, &report, AgentLabels::default()).await?;
+        // Watches show the end of invalid input, but not of a failed request.
+        Ok(report.state.problem().map(|problem| match problem.cause {
+            Cause::ManagementError | Cause::Unreachable | Cause::Unauthorized | Cause::Rejected => RETRY,
+            // Nor do they show Rancher recording a new workspace, which it does about when it makes the Cluster.
+            Cause::SecretNotAllowed => {
+                time::until(now, cluster.created()).unwrap_or_default().clamp(Duration::from_secs(1), RETRY)
+            }
+            _ => self.context.options.repair_interval,
+        }))
+    }
+
+    fn count_edits_without_effect(&mut self, outcome: &Outcome) {
+        let secret = self.memory.secret.as_ref().map_or(0, |secret| secret.revision);
+        let config = self.context.caches.config.revision(&self.context.fleet_key());
+        let edits = [self.cluster.generation().unsigned_abs(), secret, config];
+        let trigger = match self.memory.edits.replace(edits) {
+            None => Some("restart"),
+            Some(old) => (0..3).find(|&at| old[at] != edits[at]).map(|at| ["cluster", "secret", "config"][at]),
+        };
+        if let Some(trigger) =
+            trigger.filter(|_| outcome.state == AgentState::UpToDate && self.memory.unreported.is_empty())
+        {
+            self.context.telemetry.metrics.count_avoided(trigger);
+        }
+    }
+
+    async fn publish(
+        &mut self,
+        progress: Progress<'_>,
+        report: &Report,
+        labels: AgentLabels,
+    ) -> Result<(), RequestError> {
+        let (state, hold) = (report.ready_reason(), report.state.hold().map(Into::into));
+        let labels = AgentLabels { state, is_troubled: Urgency::of(state) == Urgency::Troubled, hold, ..labels };
+        let was = self.context.telemetry.metrics.census.record(&self.cluster.key, labels);
+        if self.context.options.is_observing {
+            if let Some(problem) = report.state.problem().filter(|_| was != Some(state)) {
+                tracing::warn!(reason = problem.cause.name(), "{problem}");
+            }
+            return Ok(());
+        }
+        let namespace = self.namespace.clone();
+        let status = self.write_cluster_status(Progress { namespace: namespace.as_deref(), ..progress }).await;
+        // Whoever waits for the FleetAgent to be ready then reads the Cluster. A conflict soon passes, but other
+        // failures may not. A change that still waits is reported in any case, or a crash would lose its entry.
+        let must_report = report.state.is_waiting() && !self.memory.unreported.is_empty();
+        if status.as_ref().is_err_and(RequestError::is_conflict) && !must_report {
+            return status;
+        }
+        self.write_fleet_agent(report).await.and(status)
+    }
+
+    async fn write_cluster_status(&mut self, progress: Progress<'_>) -> Result<(), RequestError> {
+        let patch = |cluster| cluster_status::patch(cluster, progress, Timestamp::now());
+        let Some(status) = patch(&self.cluster).filter(|it| self.memory.pruned_status != Some(Digest::of_json(it)))
+        else {
+            return Ok(());
+        };
+        let stored = self
+            .context
+            .send(&Write::patch_status(self.cluster.reference(), status).at(self.cluster.revision()))
+            .await?;
+        // An older CRD drops fields that it does not know. Writing them again would never end.
+        let stored = serde_json::from_value(stored).ok();
+        self.memory.pruned_status = stored.as_ref().and_then(patch).as_ref().map(Digest::of_json);
+        Ok(())
+    }
+
+    async fn write_fleet_agent(&mut self, report: &Report) -> Result<(), RequestError> {
+        let (context, cluster, now) = (self.context, &*self.cluster, Timestamp::now());
+        // The revision first: if the summary is newer, the write fails rather than lose anything.
+        let (revision, known) = (context.caches.reports.revision(&cluster.key), context.caches.report_of(cluster));
+        let conditions = |stored: &FleetAgentSummary| report.conditions(cluster.generation(), stored, now);
+
+        if let Some(known) =
+            known.as_deref().filter(|it| self.memory.unreported.is_empty() && report.is_detailed_in(it))
+        {
+            let conditions = conditions(known);
+            if known.conditions == summary::conditions_digest(&conditions) {
+                return Ok(());
+            }
+            // The usual news is of health alone, and needs no read. If the cache is behind, a read puts that right.
+            if known.deployed_reason == UP_TO_DATE && report.state == AgentState::UpToDate && !report.is_unhealthy() {
+                let status = json!({"conditions": conditions, "observedGeneration": cluster.generation()});
+                let write = Write::patch_status(Kind::FleetAgent.id(&cluster.key).with_uid(&known.uid), status);
+                match context.send(&write.at(revision)).await {
+                    Err(error) if error.is_stale_view() => {}
+                    result => return result.map(drop),
+                }
+            }
+        }
+        let Some(live) = self.read_or_create_fleet_agent(known.is_some()).await? else { return Ok(()) };
+        let (old, observed_generation) = (&live.status, cluster.generation());
+        let conditions = conditions(&FleetAgentSummary::of(&live));
+        let new = FleetAgentStatus { conditions, observed_generation, ..report.status(old, &self.memory.unreported) };
+        if let Some(status) = json::merge_patch(&stored_form(old), &stored_form(&new)) {
+            context.send(&Write::patch_status(live.reference(), status).at(live.revision())).await?;
+        }
+        let count = std::mem::take(&mut self.memory.unreported).len();
+        self.announce(report, old, &new, count).await;
+        Ok(())
+    }
+
+    /// One from a backup, or from an earlier Cluster of this name, gets its owner back.
+    async fn read_or_create_fleet_agent(&self, is_known: bool) -> Result<Option<StoredFleetAgent>, RequestError> {
+        let (context, key) = (self.context, &self.cluster.key);
+        if is_known && let Some(live) = context.get_json(&Kind::FleetAgent.id(key)).await? {
+            return Ok(Some(live));
+        }
+        let owner = OwnerReference { controller: Some(true), ..marks::owner_reference(&self.cluster.reference()) };
+        let new = marks::owned_by(JsonObject::new(Kind::FleetAgent, key, json!({})), owner);
+        Ok(serde_json::from_value(context.send(&Write::upsert(&new)).await?).ok())
+    }
+
+    /// An Event for each of the `count` newest changes, and for each condition that has turned bad.
+    async fn announce(&self, report: &Report, old: &FleetAgentStatus, new: &FleetAgentStatus, count: usize) {
+        for change in new.changes.iter().take(count).rev() {
+            let (reason, prefix) =
+                if change.repair { ("Repair", format!("{}: ", change.kind)) } else { (&*change.kind, String::new()) };
+            self.context
+                .announce(self.cluster.reference(), Severity::Normal, reason, &(prefix + &report::summary(change)))
+                .await;
+        }
+        let is_troubled = Urgency::of(report.state.reason()) == Urgency::Troubled;
+        for (of_type, is_bad) in [(DEPLOYED, is_troubled), (HEALTHY, report.is_unhealthy())] {
+            let before = old.condition(of_type).map(|condition| &condition.reason);
+            if let Some(now) = new.condition(of_type).filter(|now| is_bad && before != Some(&now.reason)) {
+                self.context.announce(self.cluster.reference(), Severity::Warning, &now.reason, &now.message).await;
+            }
+        }
+    }
+}
+
+/// As the API server stores it, which is without nulls. A FleetAgent that is new has no status at all.
+fn stored_form(status: &FleetAgentStatus) -> serde_json::Value {
+    let mut stored = json!({});
+    if !status.conditions.is_empty() {
+        json::merge(&mut stored, &json!(status));
+    }
+    stored
+}

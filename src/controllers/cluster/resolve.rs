@@ -1,0 +1,190 @@
+//! Step 1: gathers the objects that settings come from, resolves them, and adds what the caches show of the agent.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::reconciler::Reconciler;
+use crate::{
+    agent::{
+        agent_state::{APPLYING, Hold, MOVING},
+        cluster_status, describe,
+        inputs::{Desired, Inputs, Pacing, Record, Sources},
+        kubeconfig_rules::{self, SecretSummary},
+        rancher,
+        resolve::{Origins, resolve},
+        settings::{Settings, Source},
+        unknown_version::{KnownImage, known_version},
+    },
+    api::{Key, ObjectExt, agent_policy::PolicySet, fleet_agent::Phase, summary::FleetAgentSummary},
+    controllers::{context::Fleet, error::Failure, known_image},
+    digest::Digest,
+    time,
+};
+
+/// The pause between two BundleDeployments of one series.
+const LONGEST_PAUSE_IN_WORK: Duration = Duration::from_secs(15);
+
+impl Reconciler<'_> {
+    pub async fn resolve(&mut self, now: Timestamp) -> Result<Inputs, Failure> {
+        let (context, cluster) = (self.context, self.cluster.clone());
+        let (fleet, policies) = (context.fleet()?, context.policies(&cluster.key).checked()?);
+        self.refresh_secret(&fleet.installation()).await?;
+        let (report, secret) = (context.caches.report_of(&cluster).unwrap_or_default(), self.memory.secret.as_ref());
+
+        let bare = secret.filter(|secret| !secret.has_endpoint()).map(|secret| rancher::BareSecret {
+            created: secret.created,
+            is_ranchers_local: secret.is_ranchers && rancher::is_local(&cluster, &fleet.config),
+            had_endpoint: report.was_ever_applied().then_some(report.has_own_endpoint),
+        });
+        self.secret_due = bare.as_ref().and_then(rancher::endpoint_expected_until).filter(|end| *end > now);
+        let known_image = match (fleet.installation().unknown_version(), known_version(&report.applied_image)) {
+            (None, _) => None,
+            (Some(_), Some(_)) => Some(KnownImage::Own(report.applied_image.to_string())),
+            (Some(_), None) => known_image::recall(context, &fleet).await?.map(KnownImage::Shared),
+        };
+        let mut settings = resolve(Origins {
+            secret: secret.map(SecretSummary::endpoint).as_ref(),
+            expects_secret: self.secret_due.is_some(),
+            known_image: known_image.as_ref(),
+            ..Origins::new(fleet.installation(), &cluster, &policies)
+        })?;
+        let server = secret.and_then(|secret| secret.server.as_ref().ok().copied());
+        self.memory.held_endpoint.take_if(|_| !settings.url.is_empty());
+        self.memory.held_endpoint.iter().for_each(|deployed| settings.hold_endpoint(Some(deployed)));
+
+        let pull_secrets = self.pull_secrets(&settings).await?;
+        let desired = Desired::new(settings, pull_secrets, server);
+        let record = self.record(report, &desired, now);
+        let mut inputs = Inputs {
+            sources: self.sources(&fleet, &desired.settings, &record),
+            pacing: self.pacing(&fleet, &policies, &desired, &record, now),
+            last_seen: record.status.agent.last_seen,
+            desired,
+            record,
+        };
+        inputs.sources.is_silent = inputs.silent_at().is_some_and(|time| time <= now);
+        self.memory.checkin_period = Some(inputs.checkin_period());
+        Ok(inputs)
+    }
+
+    fn record(&mut self, report: Arc<FleetAgentSummary>, desired: &Desired, now: Timestamp) -> Record {
+        let Self { context, cluster, memory, .. } = self;
+        let (caches, namespace) = (&context.caches, context.caches.namespace_of(cluster));
+        let requests = caches.requests_of_client(&cluster.client());
+        let has_credential_in_use = requests.iter().any(|request| caches.used_since(request, &namespace).is_some());
+        memory.credentials_lost += u32::from(memory.has_credential_in_use && !has_credential_in_use);
+        memory.has_credential_in_use = has_credential_in_use;
+        let was_interrupted = memory.last_check.is_none() && [APPLYING, MOVING].contains(&&*report.deployed_reason);
+        let work_deadline = match memory.last_check.as_ref().and_then(|check| check.outcome.state.hold()) {
+            Some(Hold::WorkInProgress { until }) => Some(until),
+            _ => report.work_deadline,
+        };
+        memory.given = memory.given.still_wanted(desired.given);
+        if cluster_status::records_its_scheduling(cluster) {
+            memory.given.scheduling = desired.given.scheduling;
+        }
+        Record {
+            status: cluster.status(),
+            evidence: memory
+                .evidence
+                .as_ref()
+                .or(report.evidence.as_ref())
+                .map(|it| (**it).clone())
+                .unwrap_or_default(),
+            given: memory.given,
+            is_underway: memory.underway == Some(desired.digest) || was_interrupted,
+            work_deadline,
+            heard_at: cluster.check_in.map(|check_in| check_in.heard_at(now)),
+            registration: requests.iter().rfind(|request| request.is_granted).map(|request| Digest::of(&*request.uid)),
+            has_requests: !requests.is_empty(),
+            has_credential_in_use,
+            is_applying: caches.agent_deployment(cluster).is_some_and(|it| it.is_applying || !it.is_ready),
+            report,
+        }
+    }
+
+    fn sources(&self, fleet: &Fleet, settings: &Settings, record: &Record) -> Sources {
+        let Self { context, cluster, memory, .. } = self;
+        let (caches, checks_in_from) = (&context.caches, &record.status.agent.namespace);
+        let workspace = caches.namespaces.get(&Key::global(cluster.namespace()));
+        Sources {
+            cluster_uid: cluster.uid().to_owned(),
+            is_paused: cluster.spec().is_ok_and(|spec| spec.paused),
+            is_silent: false,
+            move_deadline: context.options.move_deadline,
+            bundle_owner: workspace
+                .filter(|it| !it.is_deleting && !fleet.config.leave_bundles_alone)
+                .map(|it| it.uid.clone()),
+            bundle: caches.bundles.get(&cluster.bundle()).map(|bundle| (bundle.spec, bundle.is_deleting)),
+            kubeconfig_revision: memory.secret.as_ref().map_or(0, |secret| secret.revision),
+            may_target_management: kubeconfig_rules::may_target_management(&cluster.key, &fleet.installation()),
+            import_token: self.import_token_state(),
+            dead_signing_key: context.signing_keys.last_refused(),
+            credentials_lost: memory.credentials_lost,
+            stray_namespace: (!["", &settings.namespace].contains(&&**checks_in_from)).then(|| checks_in_from.clone()),
+            rival: self.rival_state(),
+        }
+    }
+
+    fn pacing(
+        &self,
+        fleet: &Fleet,
+        policies: &PolicySet,
+        desired: &Desired,
+        record: &Record,
+        now: Timestamp,
+    ) -> Pacing {
+        let Self { context, cluster, .. } = self;
+        let (caches, options) = (&context.caches, &context.options);
+        let own = caches.agent_deployment(cluster);
+        let deployments = caches.bundle_deployments.in_namespace(&caches.namespace_of(cluster));
+        let applying = deployments.iter().filter(|deployment| deployment.is_applying).count();
+        // A command has not watched the work, so it takes the operator's word that it goes on.
+        let is_pausing = self.end_of_work() > Some(now)
+            || (options.is_observing && record.work_deadline.is_some() && self.memory.last_check.is_none());
+        Pacing {
+            delivery: own.as_ref().map(|own| own.delivery.clone()),
+            are_repairs_off: cluster.has_opted_out_of_repairs() || cluster.spec().is_ok_and(|spec| spec.paused),
+            repair_interval: options.repair_interval,
+            is_held_by_user: cluster.is_held() || policies.rule(|rules| rules.holds_restarts) == Some(true),
+            upgrade_since: self.upgrade_since(fleet, &desired.settings, now),
+            shared: policies.pacer().map(|_| shared_digest(fleet, policies)),
+            has_turn: record.report.turn.is_some(),
+            has_soaked: self.end_of_soak(&record.report).is_some_and(|end| end <= now),
+            is_released: context.memories.released.lock().get(&cluster.key) == Some(&desired.digest),
+            is_busy: is_pausing || applying > usize::from(own.is_some_and(|own| own.is_applying)),
+            hold_deadline: options.hold_deadline,
+        }
+    }
+
+    /// During an upgrade Fleet's ConfigMap and Deployment change one after the other. Acting on the
+    /// first would restart every agent twice.
+    fn upgrade_since(&self, fleet: &Fleet, settings: &Settings, now: Timestamp) -> Option<Timestamp> {
+        let version = Some(&settings.version).filter(|version| version.source == Source::ImageTag)?;
+        let versions = [fleet.controller.as_ref()?.version()?.minor(), version.minor()];
+        let mut known = self.context.memories.versions.lock();
+        known.take_if(|(known, _)| *known != versions);
+        Some(known.get_or_insert((versions, now)).1).filter(|_| versions[0] != versions[1])
+    }
+
+    /// When a series of BundleDeployments that has paused counts as over.
+    pub fn end_of_work(&self) -> Option<Timestamp> {
+        let pause = LONGEST_PAUSE_IN_WORK.min(self.context.options.hold_deadline / 10);
+        Some(time::after(*self.context.memories.last_work.lock().get(&self.cluster.key)?, pause))
+    }
+
+    pub fn end_of_soak(&self, report: &FleetAgentSummary) -> Option<Timestamp> {
+        let since = report.turn.as_ref().filter(|turn| turn.phase == Phase::Soaking)?.since.0;
+        let soak = self.context.policies(&self.cluster.key).rule(|rules| Some(rules.pace.as_ref()?.soak));
+        Some(time::after(since, soak.unwrap_or_default()))
+    }
+}
+
+/// Of what an imported Cluster with no settings of its own would get.
+fn shared_digest(fleet: &Fleet, policies: &PolicySet) -> Digest {
+    let blank = serde_json::from_value(json!({"metadata": {}, "spec": {"kubeConfigSecret": "any"}})).ok();
+    let settings = blank.and_then(|blank| resolve(Origins::new(fleet.installation(), &blank, policies)).ok());
+    settings.map(|it| describe::digest(&it, &describe::describe(&it), &it.labels)).unwrap_or_default()
+}

@@ -1,0 +1,118 @@
+//! What we remember of the Clusters between reconciles.
+//!
+//! Memory can spare a read or delay a write. Losing it costs a check.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use parking_lot::Mutex;
+
+use crate::{
+    agent::{check::Check, endpoint::Endpoint, given::Given, kubeconfig_rules::SecretSummary},
+    api::{
+        Cluster, Key, ObjectExt,
+        fleet_agent::{Change, Evidence},
+    },
+    digest::Digest,
+    fleet::version::Version,
+    rollout::Position,
+};
+
+#[derive(Clone, Default)]
+pub struct Memory {
+    uid: Digest,
+    pub secret: Option<SecretSummary>,
+    /// The agent's URL and CA, while nothing else names any.
+    pub held_endpoint: Option<Box<Endpoint>>,
+    /// Identifies the cluster and namespace that the kubeconfig led to.
+    pub site: Option<Digest>,
+    /// The Cluster whose agent or clientID is in the way.
+    pub rival: Option<Key>,
+    pub last_check: Option<Check>,
+    pub given: Given,
+    /// The FleetAgent has it too, once that is written.
+    pub evidence: Option<Box<Evidence>>,
+    /// Where it stood in a rollout, and in which [epoch](Memories::epoch).
+    pub position: Option<(Position, u64)>,
+    /// The settings whose change is in the history, and is not complete.
+    pub underway: Option<Digest>,
+    pub has_credential_in_use: bool,
+    pub credentials_lost: u32,
+    /// As of the last valid settings.
+    pub checkin_period: Option<Duration>,
+    /// Changes that the FleetAgent does not have yet, oldest first.
+    pub unreported: Vec<Change>,
+    /// The fields of the Cluster's status that its CRD drops.
+    pub pruned_status: Option<Digest>,
+    /// The Cluster's generation and the revisions of its Secret and the ConfigMap, to count edits that changed nothing.
+    pub edits: Option<[u64; 3]>,
+}
+
+#[derive(Default)]
+pub struct Memories {
+    /// Boxed, because up to half of a map's places are empty.
+    clusters: Mutex<HashMap<Key, Box<Memory>>>,
+    /// Each Cluster that has a rival, with that rival. There are few.
+    conflicts: Mutex<HashMap<Key, Key>>,
+    /// The ConfigMap's pull Secrets.
+    pub pull_secrets: Mutex<HashMap<Key, (u64, Arc<Secret>)>>,
+    epoch: AtomicU64,
+    /// When each Cluster's agent last finished applying a BundleDeployment.
+    pub last_work: Mutex<HashMap<Key, Timestamp>>,
+    /// Offline Clusters that may go to these settings without a turn.
+    pub released: Mutex<HashMap<Key, Digest>>,
+    /// The versions of Fleet's Deployment and its agent image, and since when they have been these.
+    pub versions: Mutex<Option<([Version; 2], Timestamp)>>,
+}
+
+impl Memories {
+    pub fn recall(&self, cluster: &Cluster) -> Memory {
+        let uid = Digest::of(cluster.uid());
+        let known = self.peek(&cluster.key, |memory| (memory.uid == uid).then(|| memory.clone()));
+        known.unwrap_or_else(|| Memory { uid, ..Memory::default() })
+    }
+
+    pub fn peek<T>(&self, key: &Key, read: impl FnOnce(&Memory) -> Option<T>) -> Option<T> {
+        read(self.clusters.lock().get(key)?)
+    }
+
+    pub fn keep(&self, key: &Key, memory: Memory) {
+        let mut conflicts = self.conflicts.lock();
+        conflicts.remove(key);
+        conflicts.extend(memory.rival.clone().map(|rival| (key.clone(), rival)));
+        self.clusters.lock().insert(key.clone(), Box::new(memory));
+    }
+
+    pub fn forget(&self, key: &Key) {
+        self.conflicts.lock().remove(key);
+        self.clusters.lock().remove(key);
+        self.last_work.lock().remove(key);
+    }
+
+    /// The Clusters that this one is in the way of.
+    pub fn blocked_by(&self, key: &Key) -> Vec<Key> {
+        self.conflicts.lock().iter().filter(|(_, rival)| *rival == key).map(|(blocked, _)| blocked.clone()).collect()
+    }
+
+    /// Counts changes to what all Clusters share. A position from an earlier epoch is unknown.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Ordering::Relaxed)
+    }
+
+    pub fn begin_epoch(&self) {
+        self.epoch.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn position(&self, key: &Key) -> Position {
+        let known = self.peek(key, |memory| memory.position).filter(|(_, epoch)| *epoch == self.epoch());
+        known.map(|(position, _)| position).unwrap_or_default()
+    }
+}
