@@ -14,7 +14,7 @@ use bed::{Api, Credential, Enrolment, Json as _};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::{Options, mirror::Mirror};
+use crate::{mirror::Mirror, options::Options};
 
 /// They stop when this is dropped.
 pub struct Agents {

@@ -11,9 +11,8 @@ use bed::{Api, Bed, Json as _, WORKSPACE, merge};
 use serde_json::{Value, json};
 
 use crate::{
-    Options,
     meter::Outcome,
-    report::Contender,
+    options::{Contender, Options},
     stage::{ADMINISTRATOR, Stage, in_parallel, names},
     workloads::{IMPORT, wait_for_import},
 };

@@ -2,7 +2,8 @@
 
 use crate::{
     meter::{CPU, PEAK, REQUESTS, SECONDS},
-    report::{Contender, Report},
+    options::Contender,
+    report::Report,
     workloads::IMPORT,
 };
 

@@ -7,31 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     meter::{CPU, Outcome, PEAK, REQUESTS, SECONDS, UNFINISHED, WRITES},
-    plot,
+    options::{Contender, Run},
     workloads::{DEAD, IMPORT, ONE_CHANGE, P99, RESTART},
 };
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Contender {
-    Ours,
-    Fleet,
-    Floor,
-}
-
-impl Contender {
-    pub const ALL: [Self; 3] = [Self::Ours, Self::Fleet, Self::Floor];
-
-    pub fn name(self) -> &'static str {
-        ["operator", "Fleet", "floor"][self as usize]
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Run {
-    pub contender: Contender,
-    pub clusters: usize,
-    pub repeat: usize,
-}
 
 /// A contender, a workload and a figure.
 pub type Measure<'a> = (Contender, &'a str, &'a str);
@@ -194,7 +172,7 @@ impl Report {
         format!("Medians, with the least and the most of the repeats.\n\n`{}`\n\n{sections}", self.setting)
     }
 
-    pub fn write(&self, folder: &Path) {
+    pub fn write(&self, folder: &Path, plot: String) {
         let result = |(run, outcome): &(Run, Outcome)| {
             json!({
                 "contender": run.contender.name(), "clusters": run.clusters, "repeat": run.repeat,
@@ -203,9 +181,7 @@ impl Report {
         };
         let all = json!({"setting": self.setting, "results": self.results.iter().map(result).collect::<Value>()});
         fs::create_dir_all(folder).unwrap();
-        for (file, text) in
-            [("table.md", self.table()), ("results.json", format!("{all:#}")), ("plot.svg", plot::svg(self))]
-        {
+        for (file, text) in [("table.md", self.table()), ("results.json", format!("{all:#}")), ("plot.svg", plot)] {
             fs::write(folder.join(file), text).unwrap();
         }
     }

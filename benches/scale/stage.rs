@@ -8,7 +8,12 @@ use std::{
 use bed::{Api, Bed, Fleet, Process, SYSTEM, WORKSPACE, base64, chart_rights};
 use serde_json::json;
 
-use crate::{BINARY, FLEET_VERSION, Options, agents::Agents, meter::Meter, mirror::Mirror, report::Contender};
+use crate::{
+    agents::Agents,
+    meter::Meter,
+    mirror::Mirror,
+    options::{BINARY, Contender, FLEET_VERSION, Options},
+};
 
 const CONNECTIONS: usize = 16;
 const UNRELATED_SECRET_BYTES: usize = 20 << 10;

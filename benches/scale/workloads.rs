@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::{
     meter::{Meter, Outcome},
-    report::Contender,
+    options::Contender,
     stage::{Stage, in_parallel, names},
 };
 
