@@ -1,6 +1,6 @@
 //! Everything about an agent that can differ: its settings, and its parts.
 
-/// To add a setting, begin here. Every `match` on this enum is exhaustive, so the compiler shows the rest.
+/// To add a setting, begin here. The compiler then asks how it is described, and where it goes in the pod.
 ///
 /// The names are public: they appear in reports and metrics. Reports list the settings in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumIter, strum::IntoStaticStr)]

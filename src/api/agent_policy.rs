@@ -181,12 +181,12 @@ impl PolicySet {
         Ok(self)
     }
 
-    /// What each of the two says.
+    /// The workspace's value and the fleet's.
     pub fn each<T>(&self, pick: impl Fn(&Rules) -> Option<T>) -> [Option<T>; 2] {
         self.0.each_ref().map(|policy| pick(policy.as_ref()?.rules.as_ref().ok()?))
     }
 
-    /// What the first says that has a say.
+    /// The workspace's value, else the fleet's.
     pub fn rule<T>(&self, pick: impl Fn(&Rules) -> Option<T>) -> Option<T> {
         self.each(pick).into_iter().flatten().next()
     }

@@ -18,6 +18,28 @@ use crate::{
 
 const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
+/// FleetAgents store digests of a [`view`] in `status.admitted`, so this list never changes. Any other field is left
+/// out of a view while it is empty, and so a new setting leaves those digests as they are.
+const ALWAYS_IN_VIEW: [Field; 14] = {
+    use {self::Part::*, Field::*};
+    [
+        HostNetwork,
+        Affinity,
+        Tolerations,
+        PriorityClass,
+        ImagePullSecrets,
+        SecurityContext,
+        Image,
+        ImagePullPolicy,
+        Debug,
+        Resources,
+        Part(ServiceAccount),
+        Part(NodeSelector),
+        Part(Volumes),
+        Part(Containers),
+    ]
+};
+
 /// The fields in which two workloads differ.
 #[derive(Debug, Default)]
 pub struct Differences {
@@ -70,7 +92,7 @@ fn normalised(field: Field, holder: &Value, key: &str) -> Value {
     })
 }
 
-/// The normalised pod template, by the name of the field behind each part. Stored digests depend on its form.
+/// The normalised pod template, by the name of the field behind each part.
 pub fn view(workload: &Workload) -> BTreeMap<&'static str, Vec<Value>> {
     let (pod, mut view) = (workload.pod_spec(), BTreeMap::<_, Vec<Value>>::new());
     let mut containers: Vec<&Value> =
@@ -90,6 +112,9 @@ pub fn view(workload: &Workload) -> BTreeMap<&'static str, Vec<Value>> {
             add(own.map_or(Field::Env, |(field, _)| field), json!([name_of(container), variable]));
         }
     }
+    view.retain(|name, values| {
+        values.iter().any(|value| !value.is_null()) || ALWAYS_IN_VIEW.iter().any(|field| field.name() == *name)
+    });
     view
 }
 

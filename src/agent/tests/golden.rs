@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::simulation::Input;
 use crate::{
-    agent::{bundle, describe, render},
+    agent::{bundle, compare, describe, render},
     api::{Kind, Object, ObjectExt},
     fleet::vectors,
     json,
@@ -57,4 +57,13 @@ fn every_fleet_version_renders_as_released() {
         }
         assert_generated(&format!("tests/data/golden/{version}.yaml"), &text);
     }
+}
+
+#[test]
+fn what_admission_has_changed_keeps_its_stored_digest() {
+    let mut settings = Input::default().resolve().unwrap();
+    let wanted = render::workload::workload(&settings, Kind::Deployment).into();
+    settings.image.value = "mirror/fleet-agent:v0.16.1".to_owned();
+    let stored = render::workload::workload(&settings, Kind::Deployment).into();
+    assert_eq!(compare::admitted_digest(&wanted, &stored).unwrap().to_string(), "sha256:0eaca94af43fdf4e");
 }

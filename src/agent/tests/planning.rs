@@ -46,6 +46,23 @@ fn each_setting_calls_for_the_smallest_change() {
 }
 
 #[test]
+fn each_setting_of_a_policy_comes_and_goes_with_one_rollout() {
+    for (policy, field) in [
+        (json!({"tolerations": [{"operator": "Exists"}]}), "tolerations"),
+        (json!({"resources": {"limits": {"cpu": 1}}}), "resources"),
+        (json!({"hardened": true}), "securityContext"),
+    ] {
+        let mut world = settled();
+        for policy in [policy, json!({})] {
+            world.input.policy = policy;
+            let plan = world.plan();
+            assert_eq!((plan.kind(), plan.fields()), (ChangeKind::Rollout, vec![field]));
+            world.settle();
+        }
+    }
+}
+
+#[test]
 fn a_lost_config_map_hides_no_change_and_causes_no_restart() {
     let record = json!({"agentTLSMode": "system-store", "garbageCollectionInterval": "0s"});
     for (status, config, kind) in [

@@ -24,8 +24,12 @@ use crate::{
         unknown_version::KnownImage,
     },
     api::{
-        Cluster, Key, Kind, Object, ObjectExt, ObjectId, SecretExt, Verb, Write, agent_policy::PolicySet,
-        cluster::ClusterStatus, fleet_agent::Evidence, secret, summary::FleetAgentSummary,
+        Cluster, Key, Kind, Object, ObjectExt, ObjectId, SecretExt, Verb, Write,
+        agent_policy::{PolicySet, StoredPolicy},
+        cluster::ClusterStatus,
+        fleet_agent::Evidence,
+        secret,
+        summary::FleetAgentSummary,
     },
     fleet::{config::Config, image, names, tuning::Tuning},
     json,
@@ -43,6 +47,8 @@ pub struct Input {
     pub spec: Value,
     pub labels: Value,
     pub config: Value,
+    /// The spec of the workspace's AgentPolicy.
+    pub policy: Value,
     pub secret: Endpoint,
     pub process: Tuning,
     pub known_image: Option<KnownImage>,
@@ -55,6 +61,7 @@ impl Default for Input {
             spec: json!({"kubeConfigSecret": "kubeconfig", "clientID": "id"}),
             labels: json!({}),
             config: json!({"agentImage": "rancher/fleet-agent:v0.16.1", "apiServerURL": "https://localhost:1"}),
+            policy: json!({}),
             secret: Endpoint::default(),
             process: Tuning::default(),
             known_image: None,
@@ -75,15 +82,16 @@ impl Input {
             controller: None,
             forced_version: None,
         };
+        let policy: StoredPolicy = from_value(json!({"metadata": {}, "spec": self.policy})).unwrap();
         resolve(Origins {
             secret: Some(&self.secret),
             known_image: self.known_image.as_ref(),
-            ..Origins::new(installation, &cluster, &PolicySet::default())
+            ..Origins::new(installation, &cluster, &PolicySet([Some(Arc::new(policy.into())), None]))
         })
     }
 }
 
-/// What steps 4 to 6 have come to.
+/// The results of `diff` and `plan`.
 #[derive(Debug)]
 pub struct Planned {
     pub diff: Diff,
@@ -305,6 +313,7 @@ impl World {
     }
 }
 
+/// Fills in what an API server would.
 fn with_defaults(mut object: Value) -> Value {
     let default = |value: &mut Value, default: Value| {
         if value.is_null() {

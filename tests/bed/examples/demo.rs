@@ -67,6 +67,12 @@ fn main() {
     println!("Event: {}", bed.events("Rollout").join("\n"));
     show_fleet(&bed);
 
+    step("Asking why the agent restarted: fleet-agent-operator explain edge");
+    assert!(bed.command(&["explain", "edge"]).status().unwrap().success());
+
+    if !std::io::stdin().is_terminal() {
+        return;
+    }
     step("Look around, in another terminal");
     for (plane, arguments) in [
         (&bed.management, "-n fleet-default get fleetagent edge -o yaml"),
@@ -78,8 +84,6 @@ fn main() {
         println!("{} {arguments}", words.collect::<Vec<_>>().join(" ".as_ref()).display());
     }
     println!("curl {}/metrics", operator.http.server);
-    if std::io::stdin().is_terminal() {
-        println!("\nPress Enter to stop and clean up.");
-        let _ = std::io::stdin().read_line(&mut String::new());
-    }
+    println!("\nPress Enter to stop and clean up.");
+    let _ = std::io::stdin().read_line(&mut String::new());
 }
