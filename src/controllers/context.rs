@@ -119,7 +119,7 @@ impl Context {
         // An observer runs the Cluster controller alone.
         let writer = |name| runner(name).idle(options.is_observing);
         let runners = Runners {
-            clusters: runner("agent").into(),
+            clusters: runner("agent").lending_slots().into(),
             tokens: writer("token").into(),
             registrations: writer("registration").hiding_names().into(),
             cleanup: writer("cleanup").into(),

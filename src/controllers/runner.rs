@@ -66,6 +66,7 @@ pub struct Runner {
     name: &'static str,
     hides_names: bool,
     is_idle: bool,
+    lends_slots: bool,
     sender: UnboundedSender<Key>,
     receiver: Mutex<Option<UnboundedReceiver<Key>>>,
     waiting: Mutex<HashMap<Key, Waiting>>,
@@ -85,6 +86,7 @@ impl Runner {
             name,
             hides_names: false,
             is_idle: false,
+            lends_slots: false,
             sender,
             receiver,
             waiting,
@@ -99,6 +101,11 @@ impl Runner {
     /// For keys that hold a clientID, which must not be logged.
     pub fn hiding_names(self) -> Self {
         Self { hides_names: true, ..self }
+    }
+
+    /// For reconciles that wait for downstream clusters. Each one in flight costs the controller about 2 kB.
+    pub fn lending_slots(self) -> Self {
+        Self { lends_slots: true, ..self }
     }
 
     /// A runner that will never run takes no keys.
@@ -210,13 +217,14 @@ impl Runner {
             }
             ready(object.map(Ok))
         });
+        let in_flight = if self.lends_slots { MAX_IN_FLIGHT } else { slots as u16 };
         let (slots, reconcile) = (Arc::new(Slots::new(slots)), Arc::new(reconcile));
         let reconcile = move |object: Arc<K>, runner: Arc<Self>| {
             let (slots, reconcile, key) = (slots.clone(), reconcile.clone(), object.key());
             async move { slots.run(|| runner.attempt(&key, || reconcile(key.clone()))).await }
         };
         Controller::for_stream(woken, store)
-            .with_config(Config::default().concurrency(MAX_IN_FLIGHT))
+            .with_config(Config::default().concurrency(in_flight))
             .run(reconcile, |object, error, runner| runner.retry(&object.key(), error), self.clone())
             .for_each(|result| {
                 if let Err(Error::ObjectNotFound(gone)) = result {
@@ -290,7 +298,8 @@ mod tests {
         F: Future<Output = Requeue> + Send + 'static,
     {
         let (telemetry, (report, seen)) = (Arc::default(), unbounded());
-        let (runner, log) = (Arc::new(Runner::new("test", &telemetry)), Arc::new((report, Mutex::default())));
+        let (runner, log) =
+            (Arc::new(Runner::new("test", &telemetry).lending_slots()), Arc::new((report, Mutex::default())));
         keys.iter().for_each(|name| runner.wake(&Key::global(name)));
         tokio::select! {
             () = runner.run_by_key(slots, &log, reconcile) => unreachable!(),
