@@ -12,8 +12,10 @@ pub struct Size {
 pub const EMBEDDED_TEXT: Size = Size { bytes: 2 << 20, values: 50_000 };
 /// Room for `kubectl get -o yaml` of several thousand Clusters.
 pub const FILE: Size = Size { bytes: 64 << 20, values: 4_000_000 };
-/// etcd stores at most 1.5 MiB per object, and our lists are paged.
+/// etcd stores at most 1.5 MiB per object, unless it is told otherwise.
 pub const MANAGEMENT_REPLY: Size = Size { bytes: 64 << 20, values: 2_000_000 };
+/// A page of a list that has more than one object.
+pub const PAGE: Size = Size { bytes: 2 << 20, values: 100_000 };
 /// All the replies of a downstream cluster during one check.
 pub const DOWNSTREAM_REPLIES: Size = Size { bytes: 8 << 20, values: 100_000 };
 /// A server's reason for a refusal, which is searched once for each secret that it might repeat.

@@ -6,7 +6,7 @@ use crate::{
     api::{Cluster, ObjectExt, agent_policy::StoredPolicy},
     cli::files,
     fleet::{config::Config, duration::GoDuration, goyaml, quantity::Quantity},
-    kubernetes::kubeconfig::Kubeconfig,
+    kubernetes::{Transport, kubeconfig::Kubeconfig},
     yaml,
 };
 
@@ -35,14 +35,14 @@ pub fn config(text: &str) {
 }
 
 pub fn kubeconfig(text: &str) {
-    if let Ok(kubeconfig) = Kubeconfig::parse(text, &[]) {
-        assert!(kubeconfig.server().to_ascii_lowercase().starts_with("http"));
-        let outside =
-            ["exec", "auth-provider", "tokenFile", "client-key", "client-certificate", "certificate-authority"];
-        assert!(kubeconfig.fields().iter().all(|field| !outside.contains(&field.as_str())));
-        // Building a client sends nothing, and must not panic.
+    if let Ok(kubeconfig) = Kubeconfig::parse(text.as_bytes(), &[]) {
+        let (cluster, user) = (&kubeconfig.cluster, &kubeconfig.user);
+        assert!(matches!(kubeconfig.url.scheme_str(), Some("http" | "https")));
+        let files = [&cluster.certificate_authority, &user.client_certificate, &user.client_key, &user.token_file];
+        assert!(files.iter().all(|path| path.is_empty()) && user.exec.is_none() && user.auth_provider.is_none());
+        // Signing in sends nothing, and must not panic.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime starts");
-        let _ = runtime.block_on(kubeconfig.client());
+        let _ = Transport::new(kubeconfig).map(|transport| runtime.block_on(transport.sign_in()));
     }
 }
 

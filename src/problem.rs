@@ -33,6 +33,11 @@ impl Cause {
     pub fn name(self) -> &'static str {
         self.into()
     }
+
+    /// Whether it comes from a failed request. No watch shows when such a problem ends.
+    pub fn quotes_a_server(self) -> bool {
+        matches!(self, Self::ManagementError | Self::Unreachable | Self::Unauthorized | Self::Rejected)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -116,6 +116,27 @@ fn parse_json(text: &str, limit: Size) -> Result<Option<Vec<Value>>, Excess> {
     Ok(serde_json::Deserializer::from_str(text).into_iter().filter_map(Result::transpose).map(Result::ok).collect())
 }
 
+/// UTF-8, or UTF-16 as PowerShell writes it.
+pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        _ if bytes.len() > limits::FILE.bytes => {
+            return Err(format!("it is larger than {} MiB. Split it.", limits::FILE.bytes >> 20));
+        }
+        [0xff, 0xfe, ..] | [1..=127, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=127, ..] => u16::from_be_bytes,
+        _ => {
+            return std::str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
+                let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
+                format!("line {line} is not UTF-8. Save the file as UTF-8.")
+            });
+        }
+    };
+    let (pairs, rest) = bytes.as_chunks();
+    let text =
+        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| rest.is_empty());
+    text.ok_or_else(|| "it is broken UTF-16. Save the file as UTF-8.".to_owned())
+}
+
 /// Parses the first document of a YAML or JSON text. An empty text is `null`.
 pub fn parse(text: &str) -> Result<Value, SyntaxError> {
     Ok(parse_all(text)?.into_iter().next().unwrap_or_default())
@@ -123,11 +144,20 @@ pub fn parse(text: &str) -> Result<Value, SyntaxError> {
 
 /// Parses every document of a YAML or JSON text, leaving out empty ones.
 pub fn parse_all(text: &str) -> Result<Vec<Value>, SyntaxError> {
+    parse_embedded(text, MergeKeyPolicy::AsOrdinary)
+}
+
+/// Like [`parse`], but it follows `<<`.
+pub fn parse_with_merges(text: &str) -> Result<Value, SyntaxError> {
+    Ok(parse_embedded(text, MergeKeyPolicy::Merge)?.into_iter().next().unwrap_or_default())
+}
+
+fn parse_embedded(text: &str, merges: MergeKeyPolicy) -> Result<Vec<Value>, SyntaxError> {
     let (text, limit) = (text.trim_start_matches('\u{feff}'), limits::EMBEDDED_TEXT);
     // JSON goes first because YAML refuses some of it, such as several objects in a row.
     match parse_json(text, limit)? {
         Some(documents) => Ok(documents),
-        None => parse_yaml(text, limit, DuplicateKeyPolicy::PassThrough, MergeKeyPolicy::AsOrdinary),
+        None => parse_yaml(text, limit, DuplicateKeyPolicy::PassThrough, merges),
     }
 }
 

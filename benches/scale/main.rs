@@ -4,6 +4,7 @@
 
 mod agents;
 mod floor;
+mod hardship;
 mod meter;
 mod mirror;
 mod options;
@@ -39,6 +40,9 @@ fn measure(options: &Options) -> Report {
             (Suite::Import, _) => workloads::import_and_restart(&mut stage, run.clusters),
             (Suite::Dead, _) => vec![workloads::import_among_the_dead(&mut stage, run.clusters)],
             (Suite::Lean, _) => vec![workloads::import(&mut stage, run.clusters, workloads::LEAN)],
+            (Suite::Slow, _) => vec![hardship::import_beside_slow(&mut stage, run.clusters)],
+            (Suite::Hanging, _) => vec![hardship::import_beside_hanging(&mut stage, run.clusters)],
+            (Suite::Large, _) => vec![hardship::start_with_large_registrations(&mut stage, run.clusters)],
             (Suite::Proxy, _) => vec![workloads::reconnect(&mut stage, run.clusters)],
         };
         report.add(run, results);

@@ -36,15 +36,21 @@ pub enum Suite {
     Dead,
     Lean,
     Proxy,
+    Slow,
+    Hanging,
+    Large,
     /// The first half of the lifecycle, for sizes at which the whole takes too long.
     Import,
 }
 
-const SUITES: [(&str, Suite); 5] = [
+const SUITES: [(&str, Suite); 8] = [
     ("lifecycle", Suite::Lifecycle),
     ("dead", Suite::Dead),
     ("lean", Suite::Lean),
     ("proxy", Suite::Proxy),
+    ("slow", Suite::Slow),
+    ("hanging", Suite::Hanging),
+    ("large", Suite::Large),
     ("import", Suite::Import),
 ];
 
@@ -53,7 +59,8 @@ pub struct Options {
     pub repeats: usize,
     pub suites: Vec<Suite>,
     pub contenders: Vec<Contender>,
-    pub proxied_clusters: usize,
+    /// The largest size of a suite that has one of its own.
+    pub cap: usize,
     pub unrelated_secrets: usize,
     pub fleet: Option<Fleet>,
     /// How often an agent asks for its credential.
@@ -97,7 +104,7 @@ impl Options {
             repeats: counts("REPEATS", "3")?[0],
             suites,
             contenders: chosen("CONTENDERS", &Contender::ALL.map(|contender| (contender.name(), contender)))?,
-            proxied_clusters: 400,
+            cap: usize::MAX,
             unrelated_secrets: 5000,
             fleet: env::var_os("FLEET_BIN").map(|_| Fleet::version(FLEET_VERSION)),
             // Both as in Fleet's agent.
@@ -112,9 +119,17 @@ impl Options {
         Self {
             sizes: vec![4],
             repeats: 1,
-            suites: vec![Suite::Lifecycle, Suite::Dead, Suite::Lean, Suite::Proxy],
+            suites: vec![
+                Suite::Lifecycle,
+                Suite::Dead,
+                Suite::Lean,
+                Suite::Proxy,
+                Suite::Slow,
+                Suite::Hanging,
+                Suite::Large,
+            ],
             contenders: Contender::ALL.into(),
-            proxied_clusters: 2,
+            cap: 2,
             unrelated_secrets: 2,
             fleet: None,
             poll: Duration::from_millis(50),
@@ -135,8 +150,14 @@ impl Options {
             if repeat % 2 == 1 {
                 contenders.reverse();
             }
-            let sizes = if suite == Suite::Proxy { &[self.proxied_clusters] } else { &self.sizes[..] };
-            for &clusters in sizes {
+            let own_size = match suite {
+                Suite::Proxy => Some(400),
+                Suite::Slow => Some(64),
+                Suite::Hanging => Some(600),
+                Suite::Large => Some(200),
+                _ => None,
+            };
+            for clusters in own_size.map_or(self.sizes.clone(), |size| vec![self.cap.min(size)]) {
                 runs.extend(contenders.iter().map(|&contender| (suite, Run { contender, clusters, repeat })));
             }
         }

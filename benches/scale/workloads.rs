@@ -95,7 +95,6 @@ pub fn import_among_the_dead(stage: &mut Stage, count: usize) -> Outcome {
 /// The proxy refuses until each cluster could have been tried, and then answers them all, slowly.
 pub fn reconnect(stage: &mut Stage, count: usize) -> Outcome {
     let proxy = Proxy::start(&stage.bed.downstream.user("operator"), "/k8s/clusters/all");
-    proxy.sign_in_for_clients();
     proxy.always(Fault::Refuse(503));
     stage.add_clusters(&names(count), &proxy.api());
     stage.launch();

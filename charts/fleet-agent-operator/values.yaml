@@ -31,7 +31,7 @@ onUnknownVersion: hold
 repairInterval: 10m
 # How long Fleet stays on standby after the operator has stopped.
 fenceDuration: 30m
-# Credential plugins that downstream kubeconfigs may run. They must be in the image.
+# Credential plugins that downstream kubeconfigs may run. They must be in the image, and get a writable /tmp.
 allowExec: []
 log:
   level: info
@@ -41,7 +41,7 @@ extraEnv: []
 
 # With two, one stands by, and a PodDisruptionBudget keeps one running.
 replicas: 1
-# Enough for 3,000 clusters. For 10,000, request 150m and 128Mi. docs/performance.md has the measurements.
+# Enough for 1,500 clusters. docs/performance.md has the sizes for more.
 resources:
   requests:
     cpu: 50m

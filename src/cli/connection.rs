@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use pem::{EncodeConfig, LineEnding, Pem};
-use serde_json::json;
 
 use super::output::Error;
 use crate::{
     agent::endpoint::Endpoint,
-    kubernetes::{self, root_cause},
+    kubernetes::{
+        Refusal, Transport, certificates,
+        kubeconfig::{Kubeconfig, Origin},
+    },
 };
 
 #[derive(clap::Args, Clone, Default)]
@@ -24,48 +25,37 @@ pub struct Arguments {
 }
 
 pub struct Connection {
-    pub client: kube::Client,
-    pub config: kube::Config,
+    pub transport: Transport,
+    pub kubeconfig: Kubeconfig,
+}
+
+fn unusable(Refusal { fault, .. }: Refusal) -> Error {
+    format!(
+        "cannot reach the management cluster: {}. Check --kubeconfig and --context.",
+        fault.trim_end_matches(['.', ' '])
+    )
+    .into()
 }
 
 impl Arguments {
     pub async fn connect(&self) -> Result<Connection, Error> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let is_in_a_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-        let is_named = self.context.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|path| !path.is_empty());
-        let config = match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
-            Ok(file) => kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| error.to_string()),
-            Err(_) if is_in_a_pod && !is_named && self.kubeconfig.is_none() => {
-                kube::Config::incluster().map_err(|error| error.to_string())
-            }
-            Err(error @ kube::config::KubeconfigError::ReadConfig(..)) => Err(error.to_string()),
-            // The parser's own message would quote the file, secrets included.
-            Err(_) => Err("the kubeconfig is missing or does not parse".to_owned()),
-        };
-        let unusable =
-            |cause| format!("cannot reach the management cluster: {cause}. Check --kubeconfig and --context.");
-        let config = config.map_err(unusable)?;
-        let client = kubernetes::connect(config.clone()).map_err(|error| unusable(root_cause(&error)))?;
-        Ok(Connection { client, config })
+        let kubeconfig = Kubeconfig::find(self.kubeconfig.as_deref(), self.context.as_deref()).map_err(unusable)?;
+        let transport = Transport::new(kubeconfig.clone()).map_err(unusable)?;
+        transport.sign_in().await.map_err(unusable)?;
+        Ok(Connection { transport, kubeconfig })
     }
 }
 
 impl Connection {
-    pub fn endpoint(&self) -> Endpoint {
-        let mut url = self.config.cluster_url.to_string().trim_end_matches('/').to_owned();
-        let mut ca = self.config.root_cert.iter().flatten().map(|der| pem(der)).collect();
-        // In a pod, these are spelt as Fleet spells them, so that its local agent is adopted as it is.
-        if let Some(token_file) = &self.config.auth_info.token_file
-            && let Ok(text) = std::fs::read_to_string(PathBuf::from(token_file).with_file_name("ca.crt"))
-        {
-            ca = text;
-            url += if self.config.cluster_url.port().is_none() { ":443" } else { "" };
-        }
-        Endpoint { url, ca }
-    }
-
-    pub fn user(&self) -> serde_json::Value {
-        json!(self.config.auth_info)
+    pub fn endpoint(&self) -> Result<Endpoint, Error> {
+        let kubeconfig = self.kubeconfig.inlined().map_err(unusable)?;
+        let bundle = &kubeconfig.cluster.certificate_authority_data;
+        let ca = match kubeconfig.origin {
+            // As Fleet spells it, so that its local agent is adopted as it is.
+            Origin::Pod => String::from_utf8_lossy(bundle).into_owned(),
+            _ => certificates(bundle).iter().map(|der| pem(der)).collect(),
+        };
+        Ok(Endpoint { url: kubeconfig.url.to_string().trim_end_matches('/').to_owned(), ca })
     }
 }
 

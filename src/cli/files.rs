@@ -107,30 +107,9 @@ fn load(path: &Path) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// UTF-8, or UTF-16 as PowerShell writes it.
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        _ if bytes.len() as u64 > MAX_BYTES => {
-            return Err(format!("it is larger than {} MiB. Split it.", MAX_BYTES >> 20));
-        }
-        [0xff, 0xfe, ..] | [1..=127, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=127, ..] => u16::from_be_bytes,
-        _ => {
-            return std::str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-                let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
-                format!("line {line} is not UTF-8. Save the file as UTF-8.")
-            });
-        }
-    };
-    let (pairs, rest) = bytes.as_chunks();
-    let text =
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| rest.is_empty());
-    text.ok_or_else(|| "it is broken UTF-16. Save the file as UTF-8.".to_owned())
-}
-
 /// The objects in a file, each with its place.
 pub fn parse(name: &str, bytes: &[u8], namespaces: &Namespaces) -> Result<Vec<(String, Manifest)>, String> {
-    let content = decode(bytes).map_err(|fault| format!("{name}: {fault}"))?;
+    let content = yaml::decode(bytes).map_err(|fault| format!("{name}: {fault}"))?;
     let documents =
         yaml::parse_unambiguous(&content).map_err(|error| format!("{name}: {error}. Correct that place."))?;
     let mut objects = Vec::new();

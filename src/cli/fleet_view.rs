@@ -17,7 +17,7 @@ use crate::{
         context::{Context, Options},
     },
     fleet::{names, tuning::Announcement},
-    kubernetes::{Client, Readable, Selector, WriteFence},
+    kubernetes::{Client, Readable, Selector, Transport, WriteFence},
 };
 
 #[derive(clap::Args)]
@@ -40,7 +40,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn client(&self) -> Result<Client, Error> {
-        Ok(read_only(self.connection.connect().await?.client))
+        Ok(read_only(self.connection.connect().await?.transport))
     }
 
     /// Empty for all.
@@ -50,8 +50,8 @@ impl Arguments {
 
     /// An empty context with the settings of the running operator, if there is one.
     pub async fn context(&self, agents: &AgentArguments) -> Result<Arc<Context>, Error> {
-        let base = self.connection.connect().await?.client;
-        let lease = read_only(base.clone()).get::<Lease>(&Key::new(&self.system_namespace, OPERATOR)).await?;
+        let transport = self.connection.connect().await?.transport;
+        let lease = read_only(transport.clone()).get::<Lease>(&Key::new(&self.system_namespace, OPERATOR)).await?;
         let announced = lease.and_then(|lease| serde_json::from_str(lease.annotation(Announcement::ANNOTATION)?).ok());
         let announced: Announcement = announced.unwrap_or_default();
         let [repair_interval, hold_deadline, move_deadline] = announced.seconds.map(std::time::Duration::from_secs);
@@ -67,21 +67,21 @@ impl Arguments {
             is_observing: true,
             ..Options::default()
         };
-        Ok(Context::new(options, base, WriteFence::default(), Arc::default()))
+        Ok(Context::new(options, transport, WriteFence::default(), Arc::default()))
     }
 }
 
-fn read_only(base: kube::Client) -> Client {
+fn read_only(transport: Transport) -> Client {
     // A fence that never opens.
-    Client::management(base, Some(WriteFence::default()))
+    Client::management(transport, Some(WriteFence::default()))
 }
 
 /// Every page of a list. One of our own kinds that is not installed has no objects.
 pub async fn list_all<K: Readable>(client: &Client, selector: Selector<'_>) -> Result<Vec<K>, Error> {
     let kind = Kind::of::<K>();
     match client.list_all(selector, Some).await {
-        Err(error) if error.code() == Some(404) && kind.is_ours() => Ok(Vec::new()),
-        Err(error) if error.code() == Some(404) => {
+        Err(error) if error.is_unknown_kind() && kind.is_ours() => Ok(Vec::new()),
+        Err(error) if error.is_unknown_kind() => {
             Err(format!("this cluster has no {} of Fleet. Check --context.", kind.plural()).into())
         }
         result => Ok(result?),

@@ -55,6 +55,7 @@ pub fn main() -> ExitCode {
         }
     };
 
+    crate::kubernetes::raise_file_limit();
     let execute = async {
         match cli.command {
             Command::Run(arguments) => run::run(arguments).await,

@@ -29,7 +29,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
-    let client = Client::management(arguments.connection.connect().await?.client, None);
+    let client = Client::management(arguments.connection.connect().await?.transport, None);
     let (namespace, started) = (&arguments.namespace, Instant::now());
     // Releasing under a running operator would give the agents two managers.
     let mut own = own_lease(&client, namespace, Duration::ZERO);

@@ -26,7 +26,7 @@ use crate::{
         names,
         tuning::{Announcement, Tuning},
     },
-    kubernetes::{self, WriteFence},
+    kubernetes::WriteFence,
     limits,
     telemetry::{Telemetry, logs, probes},
 };
@@ -159,8 +159,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         clusters_per_token: arguments.clusters_per_token,
         allowed_commands: arguments.agents.allow_exec,
         is_observing: arguments.observe,
-        own_endpoint: connection.endpoint(),
-        own_user: connection.user(),
+        own_endpoint: connection.endpoint()?,
+        own_kubeconfig: Some(Arc::new(connection.kubeconfig)),
     };
 
     let telemetry = Arc::new(Telemetry::default());
@@ -174,15 +174,19 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), address = %listener.local_addr()?, "listening");
     tokio::spawn(probes::serve(listener, telemetry.clone()));
 
-    let mut leadership =
-        Leadership::new(options.clone(), connection.client, timings, arguments.takeover, telemetry.clone());
+    let mut leadership = Leadership::new(
+        options.clone(),
+        connection.transport.separate(),
+        timings,
+        arguments.takeover,
+        telemetry.clone(),
+    );
     leadership.own.annotations.insert(Announcement::ANNOTATION.to_owned(), serde_json::to_string(&announcement)?);
     let worker = worker()?;
-    let client = worker.spawn(async { kubernetes::connect(connection.config) }).await??;
     let controllers = |fence| {
-        let (options, client, telemetry) = (options.clone(), client.clone(), telemetry.clone());
+        let (options, transport, telemetry) = (options.clone(), connection.transport.clone(), telemetry.clone());
         // A client's tasks and timers belong to the runtime on which it is made.
-        worker.spawn(async { controllers::run(Context::new(options, client, fence, telemetry)).await })
+        worker.spawn(async { controllers::run(Context::new(options, transport, fence, telemetry)).await })
     };
     let operate = async {
         if arguments.observe {

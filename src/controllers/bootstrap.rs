@@ -128,7 +128,8 @@ async fn local_cluster(context: &Context, fleet: &Fleet<'_>) -> Result<bool, Fai
 async fn local_user(context: &Context) -> Result<Option<Value>, Failure> {
     let account = context.fleet_key().sibling(ACCOUNT);
     let Some(live) = context.get::<ServiceAccount>(&account).await? else {
-        return Ok(Some(local::inline_user(&context.options.own_user, |path| std::fs::read(path).ok())));
+        let own = context.options.own_kubeconfig.as_ref().and_then(|kubeconfig| kubeconfig.inlined().ok());
+        return Ok(own.map(|kubeconfig| kubeconfig.user.to_inline_json()));
     };
     if !members::request_token(context, &account, live.uid()).await? {
         return Ok(None);

@@ -1,6 +1,10 @@
 //! What every reconcile can reach. A new one is made for each term as leader, so nothing stale survives.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
@@ -8,7 +12,15 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{caches::Caches, memory::Memories, runner::Runner, signing_keys::SigningKeys};
+use super::{
+    caches::Caches,
+    error::Failure,
+    failures::{Attempt, Failures, Source},
+    memory::Memories,
+    remedies,
+    runner::Runner,
+    signing_keys::SigningKeys,
+};
 use crate::{
     agent::{endpoint::Endpoint, gate::RepairBudget, installation::Installation, unknown_version},
     api::{Key, Kind, Object, ObjectExt, ObjectId, Reference, Write, agent_policy::PolicySet},
@@ -19,7 +31,7 @@ use crate::{
         tuning::{FleetController, Tuning},
         version::Version,
     },
-    kubernetes::{Client, Readable, RequestError, WriteFence},
+    kubernetes::{Client, Readable, RequestError, Transport, WriteFence, kubeconfig::Kubeconfig},
     problem::{Cause, Problem},
     registration::objects::TokenValues,
     telemetry::{
@@ -52,8 +64,8 @@ pub struct Options {
     pub is_observing: bool,
     /// How we reach the management cluster, which is how the local agent does.
     pub own_endpoint: Endpoint,
-    /// Our own credentials as a kubeconfig's `user`.
-    pub own_user: Value,
+    /// Its user stands in for Fleet's bootstrap account where that is missing.
+    pub own_kubeconfig: Option<Arc<Kubeconfig>>,
 }
 
 pub struct Runners {
@@ -73,6 +85,7 @@ pub struct Context {
     pub runners: Runners,
     pub telemetry: Arc<Telemetry>,
     pub memories: Memories,
+    pub failures: Failures,
     pub repair_budget: Mutex<RepairBudget>,
     /// For each token, a digest of what its values Secret was last checked against.
     pub checked_values: Mutex<HashMap<Key, Digest>>,
@@ -114,7 +127,7 @@ impl Fleet<'_> {
 }
 
 impl Context {
-    pub fn new(options: Options, client: kube::Client, fence: WriteFence, telemetry: Arc<Telemetry>) -> Arc<Self> {
+    pub fn new(options: Options, transport: Transport, fence: WriteFence, telemetry: Arc<Telemetry>) -> Arc<Self> {
         let runner = |name| Runner::new(name, &telemetry);
         // An observer runs the Cluster controller alone.
         let writer = |name| runner(name).idle(options.is_observing);
@@ -127,10 +140,11 @@ impl Context {
             rollouts: writer("rollout").into(),
         };
         Arc::new(Self {
-            client: Client::management(client, Some(fence.clone())),
+            client: Client::management(transport, Some(fence.clone())),
             caches: Caches::new(&options.system_namespace),
             runners,
             memories: Memories::default(),
+            failures: Failures::default(),
             repair_budget: Mutex::new(RepairBudget::new(options.repairs_per_minute)),
             checked_values: Mutex::default(),
             awaited_values: Mutex::default(),
@@ -169,9 +183,23 @@ impl Context {
 
     pub fn forget_cluster(&self, key: &Key) {
         self.memories.forget(key);
+        self.failures.forget(key);
         self.repair_budget.lock().cancel(key);
         self.telemetry.metrics.census.forget(key);
         self.wake_rollouts();
+    }
+
+    /// Takes the end of another controller's reconcile on behalf of a Cluster, which reports it if it keeps failing.
+    pub fn note_outcome(&self, cluster: &Key, source: Source, began: Instant, failure: Option<Failure>) {
+        let attempt = failure.filter(|_| self.caches.clusters.get(cluster).is_some()).map(|failure| match failure {
+            Failure::Problem(problem) => Attempt { began, problem, is_conflict: false },
+            Failure::Transient(error) => {
+                Attempt { began, problem: remedies::of_management(&error), is_conflict: error.is_stale_view() }
+            }
+        });
+        if self.failures.note(cluster, source, attempt, Instant::now()) {
+            self.runners.clusters.wake(cluster);
+        }
     }
 
     pub fn policies(&self, cluster: &Key) -> PolicySet {
@@ -249,8 +277,8 @@ impl Context {
     }
 
     /// Makes a downstream client obey our Leases, and times its requests.
-    pub fn downstream(&self, client: kube::Client) -> Client {
-        Client::downstream(client, self.fence.clone(), self.telemetry.metrics.downstream_duration.clone())
+    pub fn downstream(&self, transport: Transport) -> Client {
+        Client::downstream(transport, self.fence.clone(), self.telemetry.metrics.downstream_duration.clone())
     }
 
     fn note(&self, kind: Kind, object: &Value) {

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{
-    kubernetes::RequestError,
-    problem::{Cause, Problem},
-};
+use super::remedies;
+use crate::{kubernetes::RequestError, problem::Problem};
 
 /// When to try again after a problem whose end no watch will show.
 pub const RETRY: Duration = Duration::from_secs(30);
@@ -19,7 +17,7 @@ pub enum Failure {
     /// It will not pass by itself, so the user must hear of it.
     #[error(transparent)]
     Problem(Problem),
-    /// A request to the management cluster that is worth repeating.
+    /// A request that is worth repeating. It is reported only if it keeps failing.
     #[error(transparent)]
     Transient(RequestError),
 }
@@ -33,10 +31,7 @@ impl From<Problem> for Failure {
 impl From<RequestError> for Failure {
     fn from(error: RequestError) -> Self {
         match error.code() {
-            Some(400 | 403 | 413 | 422) => {
-                let remedy = "Check that object, the operator's RBAC and the admission policy.";
-                Self::Problem(Problem::new(Cause::ManagementError, "Management cluster", error, remedy))
-            }
+            Some(400 | 403 | 413 | 422) => Self::Problem(remedies::of_management(&error)),
             _ => Self::Transient(error),
         }
     }

@@ -91,8 +91,10 @@ async fn check_access(context: &Context) -> Result<Option<Unfit>, RequestError> 
 fn lacking(kind: Kind, error: RequestError) -> Result<Option<Unfit>, RequestError> {
     let crd = format!("CRD {}.{} is not installed", kind.plural(), kind.group());
     let what = match error.code() {
-        Some(404) if kind.is_ours() => format!("{crd}. Install the operator's chart again, or apply its crds folder."),
-        Some(404) => format!("{crd}. Install Fleet."),
+        _ if error.is_unknown_kind() && kind.is_ours() => {
+            format!("{crd}. Install the operator's chart again, or apply its crds folder.")
+        }
+        _ if error.is_unknown_kind() => format!("{crd}. Install Fleet."),
         Some(403) => format!("{error}. {RESTORE_RBAC}"),
         _ => return Err(error),
     };

@@ -72,7 +72,7 @@ pub async fn recall(context: &Context, fleet: &Fleet<'_>) -> Result<Option<Strin
         Some(Applied { image, sources, ..Applied::default() })
     };
     let agents = match context.client.list_all(Selector::default(), applied).await {
-        Err(error) if error.code() == Some(404) => Vec::new(),
+        Err(error) if error.is_unknown_kind() => Vec::new(),
         agents => agents?,
     };
     let current = fleet.installation().image().map(|image| image.value).unwrap_or_default();

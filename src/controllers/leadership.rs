@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::{Key, OPERATOR},
     fleet::names::FLEET_LEASE,
-    kubernetes::{Client, RequestError, WriteFence, lease::LeaseLock},
+    kubernetes::{Client, RequestError, Transport, WriteFence, lease::LeaseLock},
     problem::printable,
     telemetry::Telemetry,
 };
@@ -45,7 +45,7 @@ enum Role {
 
 pub struct Leadership {
     options: Options,
-    base: kube::Client,
+    transport: Transport,
     client: Client,
     pub own: LeaseLock,
     fleets: LeaseLock,
@@ -72,16 +72,28 @@ pub fn fleet_lease(client: &Client, namespace: &str, duration: Duration) -> Leas
 impl Leadership {
     pub fn new(
         options: Options,
-        base: kube::Client,
+        transport: Transport,
         timings: Timings,
         may_seize: bool,
         telemetry: Arc<Telemetry>,
     ) -> Self {
         let (client, namespace, fence) =
-            (Client::management(base.clone(), None), &options.system_namespace, WriteFence::default());
+            (Client::management(transport.clone(), None), &options.system_namespace, WriteFence::default());
         let (own, fleets) =
             (own_lease(&client, namespace, timings.lease), fleet_lease(&client, namespace, timings.fence));
-        Self { options, base, client, own, fleets, timings, may_seize, fence, telemetry, role: None, unfit_since: None }
+        Self {
+            options,
+            transport,
+            client,
+            own,
+            fleets,
+            timings,
+            may_seize,
+            fence,
+            telemetry,
+            role: None,
+            unfit_since: None,
+        }
     }
 
     /// Returns once we may write.
@@ -169,7 +181,7 @@ impl Leadership {
         if matches!(self.role, Some(Role::FleetManages(_))) && !self.may_seize && self.fleets.rival().is_some() {
             return Ok(None);
         }
-        let context = Context::new(self.options.clone(), self.base.clone(), WriteFence::default(), Arc::default());
+        let context = Context::new(self.options.clone(), self.transport.clone(), WriteFence::default(), Arc::default());
         let unfit = fitness::check(&context, &self.client, self.fleets.is_anothers()).await?;
         self.unfit_since = unfit.as_ref().map(|_| self.unfit_since.unwrap_or_else(Instant::now));
         match unfit.as_ref().filter(|_| self.fleets.is_ours()) {

@@ -107,6 +107,8 @@ pub async fn show_trouble(
     shown: Option<&str>,
     problem: Option<&Problem>,
 ) -> Result<bool, RequestError> {
+    let problem = problem.map(|problem| context.failures.steady(&object.id, problem.clone()));
+    let problem = problem.as_ref();
     let message = problem.map(|problem| problem.message.as_str());
     if message == shown {
         return Ok(false);

@@ -50,6 +50,8 @@ pub struct Memory {
     pub checkin_period: Option<Duration>,
     /// Changes that the FleetAgent does not have yet, oldest first.
     pub unreported: Vec<Change>,
+    /// The last write of the FleetAgent has failed.
+    pub is_report_refused: bool,
     /// The fields of the Cluster's status that its CRD drops.
     pub pruned_status: Option<Digest>,
     /// The Cluster's generation and the revisions of its Secret and the ConfigMap, to count edits that changed nothing.

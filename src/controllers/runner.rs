@@ -38,7 +38,7 @@ use crate::{
 };
 
 /// Reconciles that have lent their slot still hold a connection each.
-const MAX_IN_FLIGHT: u16 = 512;
+const MAX_IN_FLIGHT: u16 = 1024;
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 /// So many conflicts in a row are no more than a cache that lags.
@@ -218,7 +218,7 @@ impl Runner {
             ready(object.map(Ok))
         });
         let in_flight = if self.lends_slots { MAX_IN_FLIGHT } else { slots as u16 };
-        let (slots, reconcile) = (Arc::new(Slots::new(slots)), Arc::new(reconcile));
+        let (slots, reconcile) = (Slots::new(slots), Arc::new(reconcile));
         let reconcile = move |object: Arc<K>, runner: Arc<Self>| {
             let (slots, reconcile, key) = (slots.clone(), reconcile.clone(), object.key());
             async move { slots.run(|| runner.attempt(&key, || reconcile(key.clone()))).await }
@@ -337,5 +337,18 @@ mod tests {
         })
         .await;
         assert!(seen.iter().all(|(_, at_once)| *at_once <= 2), "{seen:?}");
+    }
+
+    #[tokio::test]
+    async fn a_key_is_reconciled_while_600_others_hang() {
+        let dead: Vec<String> = (0..600).map(|number| format!("dead{number}")).collect();
+        let keys: Vec<&str> = dead.iter().map(String::as_str).chain(["healthy"]).collect();
+        let (seen, _) = run(&keys, 16, 601, |key, log| async move {
+            log.0.unbounded_send((key.to_string(), 0)).unwrap();
+            slots::lend_until_first_reply(std::future::pending::<()>(), |()| true).await;
+            Ok(None)
+        })
+        .await;
+        assert!(seen.iter().any(|(key, _)| key == "healthy"));
     }
 }

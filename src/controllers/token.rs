@@ -1,6 +1,9 @@
 //! ClusterRegistrationTokens: an account that may ask to register, its values Secret, and its expiry.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
@@ -10,6 +13,7 @@ use super::{
     context::Context,
     credentials,
     error::{Failure, RETRY, Requeue, set_aside},
+    failures::Source,
     members,
 };
 use crate::{
@@ -42,6 +46,16 @@ pub async fn check_oldest(context: &Context) {
 }
 
 pub async fn reconcile(token: Arc<Token>, context: Arc<Context>) -> Requeue {
+    let (began, result) = (Instant::now(), keep(&token, &context).await);
+    // A refusal reaches the Cluster through the token's annotation.
+    let failure = result.as_ref().err().filter(|_| context.caches.tokens.get(&token.key()).is_some());
+    if let Some(cluster) = &token.cluster {
+        context.note_outcome(cluster, Source::Token, began, failure.cloned().map(Failure::Transient));
+    }
+    result
+}
+
+async fn keep(token: &Token, context: &Context) -> Requeue {
     let now = Timestamp::now();
     let fleet = context.last_good_fleet_or_defaults();
     let needs_ttl = *fleet.installation().tuned(|tuning| tuning.token_ttl_required, false);
@@ -54,15 +68,15 @@ pub async fn reconcile(token: Arc<Token>, context: Arc<Context>) -> Requeue {
         return context.send(&Write::delete(token.reference())).await.map(|_| None);
     }
 
-    let (problem, retry) = match set_aside(provide(&context, &token).await)? {
+    let (problem, retry) = match set_aside(provide(context, token).await)? {
         Ok(true) => (None, None),
-        Ok(false) => members::missing_token(&context, &token.account(), token.created()),
+        Ok(false) => members::missing_token(context, &token.account(), token.created()),
         Err(problem) => (Some(problem), Some(RETRY)),
     };
     if problem.as_ref().is_some_and(|problem| problem.cause == Cause::WaitingForToken) {
-        withdraw_values(&context, &token).await?;
+        withdraw_values(context, token).await?;
     }
-    members::show_trouble(&context, token.reference(), token.trouble(), problem.as_ref()).await?;
+    members::show_trouble(context, token.reference(), token.trouble(), problem.as_ref()).await?;
     let until_expiry = token.expiry().map(|end| time::until(end, Timestamp::now()).unwrap_or_default());
     Ok(retry.into_iter().chain(until_expiry).min())
 }

@@ -1,6 +1,6 @@
 //! Which change wakes which reconcile.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use jiff::Timestamp;
 
@@ -8,6 +8,7 @@ use super::{
     bootstrap,
     caches::by,
     context::{Context, Fleet},
+    failures::Source,
 };
 use crate::{
     api::{Cluster, Key, Kind, ObjectExt, member::Member, secret::SecretMeta},
@@ -69,6 +70,8 @@ pub fn connect(context: &Arc<Context>) {
             context.runners.tokens.wake(key);
         } else {
             context.checked_values.lock().remove(key);
+            let cluster = old.and_then(|token| token.cluster.as_ref());
+            cluster.inspect(|cluster| context.note_outcome(cluster, Source::Token, Instant::now(), None));
             context.clean_up_after(&Kind::ClusterRegistrationToken.id(key));
         }
         match new.or(old).and_then(|token| token.cluster.as_ref()) {

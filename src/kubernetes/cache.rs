@@ -13,11 +13,9 @@ use std::{
 };
 
 use futures::{StreamExt as _, TryStreamExt as _, future::BoxFuture, stream::BoxStream};
-use kube::api::ListParams;
 use kube::runtime::{
-    WatchStreamExt as _,
     reflector::{ObjectRef, Store, store::Writer},
-    watcher::{self, Event},
+    watcher::Event,
 };
 use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
@@ -25,13 +23,11 @@ use tokio::sync::watch;
 
 use super::{
     client::{Client, Readable, Selector},
-    error::root_cause,
+    error::RequestError,
     lean::Lean,
+    watch::watch,
 };
 use crate::api::{Key, Kind, ObjectExt};
-
-/// Bounds the memory of a list: a page is decoded whole.
-const PAGE_SIZE: u32 = 200;
 
 /// Hears of each change: the key, the old value and the new one.
 type Listener<T> = Box<dyn Fn(&Key, Option<&T>, Option<&T>) + Send + Sync>;
@@ -57,7 +53,8 @@ struct Version<T> {
 
 /// Hides the type that a cache watches, so that caches of several kinds can hold the same slim type.
 trait Source<T>: Send + Sync {
-    fn watch(&self, client: &Client, selector: Selector) -> BoxStream<'static, watcher::Result<Event<Version<T>>>>;
+    fn watch(&self, client: &Client, selector: Selector)
+    -> BoxStream<'static, Result<Event<Version<T>>, RequestError>>;
     fn decode(&self, object: &Value) -> Option<Version<T>>;
 }
 
@@ -66,11 +63,12 @@ fn version<K: Readable, T>(object: K, slim: fn(K) -> Option<T>) -> Version<T> {
 }
 
 impl<K: Readable, T: Send + 'static> Source<T> for fn(K) -> Option<T> {
-    fn watch(&self, client: &Client, selector: Selector) -> BoxStream<'static, watcher::Result<Event<Version<T>>>> {
-        let ListParams { label_selector, field_selector, .. } = selector.params();
-        let config =
-            watcher::Config { label_selector, field_selector, page_size: Some(PAGE_SIZE), ..Default::default() };
-        let (slim, events) = (*self, watcher::watcher(client.for_watches(selector.namespace), config));
+    fn watch(
+        &self,
+        client: &Client,
+        selector: Selector,
+    ) -> BoxStream<'static, Result<Event<Version<T>>, RequestError>> {
+        let slim = *self;
         let slimmed = move |event| match event {
             Event::Init => Event::Init,
             Event::InitApply(Lean(object)) => Event::InitApply(version(object, slim)),
@@ -78,7 +76,7 @@ impl<K: Readable, T: Send + 'static> Source<T> for fn(K) -> Option<T> {
             Event::Apply(Lean(object)) => Event::Apply(version(object, slim)),
             Event::Delete(Lean(object)) => Event::Delete(version(object, |_| None)),
         };
-        events.default_backoff().map_ok(slimmed).boxed()
+        watch::<K>(client, selector).map_ok(slimmed).boxed()
     }
 
     fn decode(&self, object: &Value) -> Option<Version<T>> {
@@ -267,21 +265,18 @@ impl<T: Clone + Send + Sync + 'static> Cache<T> {
         }
     }
 
-    fn report(&self, error: &watcher::Error) {
-        let (cause, remedy) = match error {
-            watcher::Error::InitialListFailed(kube::Error::Api(status)) => match status.code {
-                404 => ("the kind is not known".to_owned(), " Install its CRD."),
-                401 | 403 => (status.message.clone(), " Check the credentials and their RBAC."),
-                _ => (status.message.clone(), ""),
-            },
-            other => (root_cause(other), ""),
+    fn report(&self, error: &RequestError) {
+        let message = match error.code() {
+            _ if error.is_unknown_kind() => {
+                format!("cannot watch {}: the kind is not known. Install its CRD.", self.kind.plural())
+            }
+            Some(401 | 403) => format!("{error}. Check the credentials and their RBAC."),
+            _ => format!("{error}."),
         };
-        let message = format!("cannot watch {}: {cause}.{remedy}", self.kind.plural());
         tracing::warn!("{message}");
         self.has_failed.store(true, Ordering::Relaxed);
         if *self.status.borrow() != Status::Loaded {
-            let is_unknown =
-                matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404);
+            let is_unknown = error.is_unknown_kind();
             self.status.send_replace(if is_unknown { Status::NotInstalled(message) } else { Status::Failing(message) });
         }
     }

@@ -1,8 +1,7 @@
 //! Reads through kube's `Api`, and sends writes that were planned as data. Every error names its request.
 
-use std::{fmt::Debug, time::Duration};
+use std::fmt::Debug;
 
-use http::header;
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
     authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
@@ -17,25 +16,15 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
-    error::{Fault, REQUEST_TIMEOUT, RequestError},
+    error::{Fault, RequestError},
     layers::{self, Downstream, WriteFence},
     lean::Lean,
+    transport::Transport,
 };
 use crate::api::{Key, Kind, OPERATOR, ObjectExt, ObjectId, Verb, Write};
 
-const PAGE_SIZE: u32 = 250;
-
-/// A client without our layers. Nothing is sent yet.
-pub fn connect(mut config: kube::Config) -> Result<kube::Client, kube::Error> {
-    // kube would retry for minutes. A failed reconcile is retried instead, from a fresh view.
-    config.default_retry = false;
-    config.connect_timeout = Some(REQUEST_TIMEOUT);
-    // Just longer than a silent watch lasts, so that a list cannot hang for ever.
-    config.read_timeout = Some(Duration::from_secs(310));
-    let agent = concat!("fleet-agent-operator/", env!("CARGO_PKG_VERSION"));
-    config.headers.push((header::USER_AGENT, header::HeaderValue::from_static(agent)));
-    config.try_into()
-}
+/// A page is decoded whole, and all caches list at once. The layers ask for fewer objects if these are large.
+const PAGE_SIZE: u32 = 100;
 
 /// A type for which there is an `Api`.
 pub trait Readable:
@@ -83,85 +72,76 @@ impl Selector<'_> {
 
 #[derive(Clone)]
 pub struct Client {
-    base: kube::Client,
+    transport: Transport,
     layered: kube::Client,
 }
 
 impl Client {
     /// Without a fence it can always write, as whoever manages the Leases must.
-    pub fn management(base: kube::Client, fence: Option<WriteFence>) -> Self {
-        Self { layered: layers::wrap(base.clone(), fence, None), base }
+    pub fn management(transport: Transport, fence: Option<WriteFence>) -> Self {
+        Self { layered: layers::client(transport.clone(), fence, None), transport }
     }
 
     /// For one check of a cluster that we do not trust.
-    pub fn downstream(base: kube::Client, fence: WriteFence, latency: Histogram) -> Self {
-        Self { layered: layers::wrap(base.clone(), Some(fence), Some(Downstream::new(latency))), base }
+    pub fn downstream(transport: Transport, fence: WriteFence, latency: Histogram) -> Self {
+        Self { layered: layers::client(transport.clone(), Some(fence), Some(Downstream::new(latency))), transport }
     }
 
-    /// For a cache, whose watch has no deadline.
-    pub(super) fn for_watches<K: Readable>(&self, namespace: &str) -> Api<Lean<K>> {
-        K::Scope::api(&self.base, namespace)
+    /// With layers of its own, which follow the lists and watches of one cache.
+    pub(super) fn for_watch<K: Readable>(&self, namespace: &str) -> Api<Lean<K>> {
+        K::Scope::api(&layers::client(self.transport.clone(), Some(WriteFence::default()), None), namespace)
     }
 
     pub async fn get<K: Readable>(&self, key: &Key) -> Result<Option<K>, RequestError> {
         let reply = K::Scope::api::<Lean<K>>(&self.layered, key.namespace()).get(key.name()).await.map_err(Fault::from);
         let expected =
-            reply.and_then(|Lean(object)| (object.key() == *key).then_some(object).ok_or(Fault::Foreign(200)));
+            reply.and_then(|Lean(object)| (object.key() == *key).then_some(object).ok_or(Fault::unexpected()));
         found(&Kind::of::<K>().id(key), expected)
     }
 
     /// For a kind that is known only at run time, or that stays JSON.
     pub async fn get_json<T: DeserializeOwned>(&self, id: &ObjectId) -> Result<Option<T>, RequestError> {
         let reply = self.exchange(requests(id).get(id.key.name(), &GetParams::default())).await;
-        found(id, reply.and_then(|object| serde_json::from_value(expect(object, id)?).map_err(|_| Fault::Foreign(200))))
+        found(id, reply.and_then(|object| serde_json::from_value(expect(object, id)?).map_err(|_| Fault::unexpected())))
     }
 
-    /// The first page of a list that is expected to be short.
     pub async fn list<K: Readable>(&self, selector: Selector<'_>) -> Result<Vec<K>, RequestError> {
-        let api = K::Scope::api(&self.layered, selector.namespace);
-        Ok(page(&api, Kind::of::<K>(), &selector.params()).await?.into_iter().map(|Lean(object)| object).collect())
+        self.list_all(selector, Some).await
     }
 
-    /// Like [`Client::list`], for a kind that is known only at run time.
-    pub async fn list_json(&self, kind: Kind, selector: Selector<'_>) -> Result<Vec<Value>, RequestError> {
-        let mut items = self.page_json(kind, selector, &selector.params()).await?;
-        let types = json!({"apiVersion": kind.api_version(), "kind": kind.name(), "metadata": {"managedFields": null}});
-        items.iter_mut().for_each(|item| crate::json::merge(item, &types));
-        Ok(items)
-    }
-
-    /// Fails if the kind is not served, or we may not list it.
-    pub async fn check_access(&self, kind: Kind, selector: Selector<'_>) -> Result<(), RequestError> {
-        self.page_json(kind, selector, &selector.params().limit(1)).await.map(drop)
-    }
-
-    async fn page_json(
-        &self,
-        kind: Kind,
-        selector: Selector<'_>,
-        params: &ListParams,
-    ) -> Result<Vec<Value>, RequestError> {
-        let reply = self.exchange(requests(&kind.named(selector.namespace, "")).list(params)).await;
-        let page =
-            reply.and_then(|page| serde_json::from_value::<ObjectList<Value>>(page).map_err(|_| Fault::Foreign(200)));
-        page.map(|page| page.items).map_err(|fault| RequestError { request: format!("list {}", kind.plural()), fault })
-    }
-
-    /// Every page of a list, keeping only what `keep` makes of each object.
+    /// Keeps only what `keep` makes of each object.
     pub async fn list_all<K: Readable, T>(
         &self,
         selector: Selector<'_>,
         keep: impl Fn(K) -> Option<T>,
     ) -> Result<Vec<T>, RequestError> {
-        let (api, mut params, mut all) = (K::Scope::api(&self.layered, selector.namespace), selector.params(), vec![]);
-        loop {
-            let page = page(&api, Kind::of::<K>(), &params).await?;
-            all.extend(page.items.into_iter().filter_map(|Lean(object)| keep(object)));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(all);
-            }
-        }
+        let api = K::Scope::api::<Lean<K>>(&self.layered, selector.namespace);
+        let page = |params: ListParams| {
+            let api = api.clone();
+            async move { Ok(api.list(&params).await?) }
+        };
+        pages(Kind::of::<K>(), selector, page, keep).await
+    }
+
+    /// Like [`Client::list`], for a kind that is known only at run time.
+    pub async fn list_json(&self, kind: Kind, selector: Selector<'_>) -> Result<Vec<Value>, RequestError> {
+        let types = json!({"apiVersion": kind.api_version(), "kind": kind.name()});
+        let typed = |mut item: Value| {
+            crate::json::merge(&mut item, &types);
+            Some(item)
+        };
+        pages(kind, selector, |params| self.page_json(kind, selector.namespace, params), typed).await
+    }
+
+    /// Fails if the kind is not served, or we may not list it.
+    pub async fn check_access(&self, kind: Kind, selector: Selector<'_>) -> Result<(), RequestError> {
+        let page = self.page_json(kind, selector.namespace, selector.params().limit(1)).await;
+        page.map(drop).map_err(|fault| listing(kind, fault))
+    }
+
+    async fn page_json(&self, kind: Kind, namespace: &str, params: ListParams) -> Result<Page<Value>, Fault> {
+        let request = requests(&kind.named(namespace, "")).list(&params).map_err(kube::Error::BuildRequest)?;
+        Ok(self.layered.request(request).await?)
     }
 
     /// Returns the object as stored, or `null` after a delete. Deleting what is gone succeeds.
@@ -196,7 +176,7 @@ impl Client {
         let params = PostParams { dry_run: true, ..PostParams::default() };
         let reply = Api::all(self.layered.clone()).create(&params, &review).await.map_err(Fault::from);
         let request = format!("create {}", <K as Resource>::kind(&()));
-        reply.and_then(|it| answer(it).ok_or(Fault::Foreign(200))).map_err(|fault| RequestError { request, fault })
+        reply.and_then(|it| answer(it).ok_or(Fault::unexpected())).map_err(|fault| RequestError { request, fault })
     }
 
     async fn write(&self, write: &Write, dry_run: bool) -> Result<Value, RequestError> {
@@ -208,7 +188,7 @@ impl Client {
         let reply = match &write.verb {
             Verb::Create(object) => create(object).await,
             Verb::Upsert(object) => match create(object).await {
-                Err(Fault::Status { code: 409, .. }) => patch(object).await,
+                Err(fault) if fault.is_about_object(409) => patch(object).await,
                 reply => reply,
             },
             Verb::Patch(changes) => patch(changes).await,
@@ -222,12 +202,16 @@ impl Client {
                     *request.uri_mut() = format!("{}?dryRun=All", request.uri().path()).parse().unwrap_or_default();
                 }
                 match self.exchange(request).await {
-                    Ok(Value::Object(_)) | Err(Fault::Status { code: 404, .. }) => return Ok(Value::Null),
-                    failure => failure,
+                    Ok(status) if status["kind"] == "Status" && status["status"] == "Success" => {
+                        return Ok(Value::Null);
+                    }
+                    Err(fault) if fault.is_absent(name) => return Ok(Value::Null),
+                    reply => reply,
                 }
             }
         };
         let stored = reply.and_then(|object| expect(object, &write.id));
+        let stored = stored.map(|object| if matches!(write.verb, Verb::Delete(_)) { Value::Null } else { object });
         stored.map_err(|fault| RequestError { request: write.to_string(), fault })
     }
 
@@ -242,29 +226,45 @@ fn requests(id: &ObjectId) -> Request {
     Request::new(DynamicObject::url_path(&id.kind.resource(), path_segment(id.key.namespace())))
 }
 
-async fn page<K>(api: &Api<K>, kind: Kind, params: &ListParams) -> Result<ObjectList<K>, RequestError>
-where
-    K: Clone + Debug + DeserializeOwned,
-{
-    api.list(params)
-        .await
-        .map_err(|error| RequestError { request: format!("list {}", kind.plural()), fault: error.into() })
+type Page<K> = ObjectList<Lean<K>>;
+
+async fn pages<K: Clone, T, F: Future<Output = Result<Page<K>, Fault>>>(
+    kind: Kind,
+    selector: Selector<'_>,
+    page: impl Fn(ListParams) -> F,
+    keep: impl Fn(K) -> Option<T>,
+) -> Result<Vec<T>, RequestError> {
+    let (mut params, mut all) = (selector.params(), Vec::new());
+    loop {
+        let page = page(params.clone()).await.map_err(|fault| listing(kind, fault))?;
+        all.extend(page.items.into_iter().filter_map(|Lean(object)| keep(object)));
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+            None => return Ok(all),
+            next if next == params.continue_token => return Err(listing(kind, Fault::unexpected())),
+            next => params.continue_token = next,
+        }
+    }
+}
+
+fn listing(kind: Kind, fault: Fault) -> RequestError {
+    RequestError { request: format!("list {}", kind.plural()), fault }
 }
 
 fn found<T>(id: &ObjectId, reply: Result<T, Fault>) -> Result<Option<T>, RequestError> {
-    match reply {
-        Ok(object) => Ok(Some(object)),
-        Err(Fault::Status { code: 404, .. }) => Ok(None),
-        // Our own CRDs may not be installed yet.
-        Err(Fault::Foreign(404)) if id.kind.is_ours() => Ok(None),
-        Err(fault) => Err(RequestError { request: format!("read {id}"), fault }),
+    match reply.map_err(|fault| RequestError { request: format!("read {id}"), fault }) {
+        Err(error) if error.fault.is_absent(id.key.name()) => Ok(None),
+        // Our own CRDs may not be installed yet, and a cluster before 1.21 has no budgets of this version.
+        Err(error) if error.is_unknown_kind() && (id.kind.is_ours() || id.kind == Kind::PodDisruptionBudget) => {
+            Ok(None)
+        }
+        reply => reply.map(Some),
     }
 }
 
 fn expect(object: Value, id: &ObjectId) -> Result<Value, Fault> {
     let [namespace, name] = ["namespace", "name"].map(|field| object["metadata"][field].as_str().unwrap_or_default());
     let is_expected = object["kind"] == id.kind.name() && Key::new(namespace, name) == id.key;
-    if is_expected { Ok(object) } else { Err(Fault::Foreign(200)) }
+    if is_expected { Ok(object) } else { Err(Fault::unexpected()) }
 }
 
 #[cfg(test)]

@@ -3,13 +3,15 @@
 pub mod cache;
 mod client;
 mod error;
-mod exec;
 pub mod kubeconfig;
 mod layers;
 mod lean;
 pub mod lease;
 pub mod slots;
+mod transport;
+mod watch;
 
-pub use client::{Client, Readable, Selector, connect};
-pub use error::{Refusal, RequestError, root_cause};
+pub use client::{Client, Readable, Selector};
+pub use error::{Fault, Refusal, RequestError};
 pub use layers::WriteFence;
+pub use transport::{Transport, certificates, raise_file_limit};

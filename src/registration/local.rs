@@ -61,24 +61,6 @@ pub fn objects(bootstrap: &Bootstrap, endpoint: &Endpoint, user: &Value, tolerat
     objects.into_iter().map(|object| marks::in_set(object, objectset::BOOTSTRAP_SET)).collect()
 }
 
-/// A kubeconfig's `user` with its files inline, since a downstream kubeconfig may name none.
-pub fn inline_user(user: &Value, read: impl Fn(&str) -> Option<Vec<u8>>) -> Value {
-    let mut user = without_nulls(user.clone());
-    for (file, field) in
-        [("tokenFile", "token"), ("client-certificate", "client-certificate-data"), ("client-key", "client-key-data")]
-    {
-        if let Some(bytes) = user[file].as_str().and_then(&read) {
-            let text = if field == "token" {
-                String::from_utf8_lossy(&bytes).trim().to_owned()
-            } else {
-                BASE64_STANDARD.encode(bytes)
-            };
-            json::merge(&mut user, &json!({file: null, field: text}));
-        }
-    }
-    user
-}
-
 /// What an agent manager last applied: JSON, which Fleet gzips and encodes.
 fn record(live: &Object) -> Value {
     let text = live.annotation(keys::SET_APPLIED).unwrap_or_default();

@@ -7,6 +7,7 @@ mod bundles;
 mod changes;
 mod chart;
 mod commands;
+mod connections;
 mod costs;
 mod credentials;
 mod fitness;

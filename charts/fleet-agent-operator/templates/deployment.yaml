@@ -66,6 +66,13 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 5
+          {{- if .Values.allowExec }}
+          # Each run of a credential plugin gets a home folder here.
+          volumeMounts:
+            - {name: plugins, mountPath: /tmp}
+      volumes:
+        - {name: plugins, emptyDir: {sizeLimit: 256Mi}}
+          {{- end }}
 {{- if gt (int .Values.replicas) 1 }}
 ---
 apiVersion: policy/v1

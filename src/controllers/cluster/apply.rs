@@ -1,7 +1,5 @@
 //! Step 7: sends a plan's dry runs and writes, and enters the change in the history.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde::Deserialize as _;
@@ -24,11 +22,6 @@ use crate::{
     kubernetes::{Client, RequestError, Selector},
     registration::objects,
 };
-
-/// Pod admission learns of a new PriorityClass a moment after it is created.
-const UNKNOWN_CLASS: &str = "no PriorityClass with name";
-const CLASS_RETRIES: usize = 10;
-const CLASS_RETRY: Duration = Duration::from_millis(100);
 
 impl Reconciler<'_> {
     pub async fn apply(
@@ -153,14 +146,7 @@ impl Reconciler<'_> {
 }
 
 async fn try_downstream(client: &Client, DryRun { write, replaces }: &DryRun) -> Result<(), RequestError> {
-    let mut reply = client.dry_run(write).await;
-    for _ in 0..CLASS_RETRIES {
-        if !reply.as_ref().is_err_and(|error| error.to_string().contains(UNKNOWN_CLASS)) {
-            break;
-        }
-        tokio::time::sleep(CLASS_RETRY).await;
-        reply = client.dry_run(write).await;
-    }
+    let reply = client.dry_run(write).await;
     let (Err(error), Verb::Create(new), Some(old)) = (&reply, &write.verb, replaces) else { return reply.map(drop) };
     // A quota may have refused the new object only for the room that the old one still takes.
     let is_accepted = match probe_pod::full_quota(&error.to_string()) {

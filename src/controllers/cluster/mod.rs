@@ -26,6 +26,8 @@ use super::{
     bootstrap,
     context::Context,
     error::{Failure, RETRY, Requeue, set_aside},
+    failures::{Attempt, Source},
+    remedies,
 };
 use crate::{
     agent::{
@@ -63,6 +65,10 @@ impl Reconciler<'_> {
 
     /// Gives the Cluster what it needs on the management cluster, and then an agent, if it is to have one of ours.
     async fn run(&mut self) -> Requeue {
+        self.keep_finalizer().await?;
+        if bootstrap::is_about_to_write(self.context, &self.cluster.key) {
+            return Ok(None);
+        }
         if self.cluster.is_skipped() || bootstrap::has_disabled_agent(self.context, &self.cluster.key) {
             return self.run_without_agent().await;
         }
@@ -74,6 +80,22 @@ impl Reconciler<'_> {
         match set_aside(managed.await)? {
             Ok(requeue) => Ok(requeue),
             Err(problem) => self.report_without_settings(AgentState::Failed(problem)).await,
+        }
+    }
+
+    /// Reports a failure that has come back for too long. It is still retried with the usual back-off.
+    async fn note_outcome(&mut self, result: &Requeue, began: Instant) {
+        let (failures, key) = (&self.context.failures, self.cluster.key.clone());
+        let attempt = result.as_ref().err().filter(|error| !error.is_not_leading()).map(|error| {
+            let downstream = self.downstream.as_ref().filter(|downstream| downstream.has_given(error));
+            let problem = downstream.map_or_else(|| remedies::of_management(error), |it| it.explain(error));
+            Attempt { began, problem, is_conflict: error.is_stale_view() }
+        });
+        self.has_failed = result.is_err();
+        failures.note(&key, Source::Agent, attempt, Instant::now());
+        if let Some(problem) = failures.lasting(&key, Source::Agent).filter(|_| !self.cluster.is_skipped()) {
+            // Either report may be the very write that fails.
+            let _ = self.report_failure(problem).await;
         }
     }
 
@@ -108,12 +130,9 @@ pub async fn reconcile(cluster: Arc<Cluster>, context: Arc<Context>) -> Requeue 
         context.forget_cluster(&key);
         return reconciler.finalize().await;
     }
-    reconciler.keep_finalizer().await?;
-    if bootstrap::is_about_to_write(&context, &key) {
-        return Ok(None);
-    }
     let (site, position) = (reconciler.memory.site, reconciler.memory.position);
-    let result = reconciler.run().await;
+    let (began, result) = (Instant::now(), reconciler.run().await);
+    reconciler.note_outcome(&result, began).await;
 
     let (has_advanced, has_moved) = (reconciler.memory.position != position, reconciler.memory.site != site);
     let rival = reconciler.memory.rival.clone();

@@ -18,7 +18,7 @@ use crate::{
     controllers::{credentials, error::Failure},
     digest::Digest,
     fleet::names,
-    kubernetes::{RequestError, kubeconfig::Kubeconfig},
+    kubernetes::{RequestError, Transport, kubeconfig::Kubeconfig},
     problem::{Cause, Problem},
 };
 
@@ -59,7 +59,13 @@ impl Reconciler<'_> {
             let failure = |error: RequestError| {
                 if error.is_conflict() { downstream.failure(error) } else { downstream.explain(&error).into() }
             };
-            snapshot.admitted = serde_json::from_value(admitted.map_err(failure)?).ok();
+            match admitted.map_err(failure) {
+                Ok(admitted) => snapshot.admitted = serde_json::from_value(admitted).ok(),
+                Err(failure) => {
+                    self.downstream = Some(downstream);
+                    return Err(failure);
+                }
+            }
         }
         self.downstream = Some(downstream);
         Ok(snapshot)
@@ -126,10 +132,12 @@ impl Reconciler<'_> {
         if url != public_url(&inputs.settings().url) && url != *inputs.record.report.applied_url {
             return Ok(false);
         }
-        let Ok(client) = Kubeconfig::for_token(&endpoint.url, &endpoint.ca, token).client().await else {
+        // Without TLS the token is not sent, so a 401 would prove nothing.
+        let kubeconfig = Kubeconfig::for_token(&endpoint.url, &endpoint.ca, token).ok().filter(Kubeconfig::has_tls);
+        let Some(Ok(transport)) = kubeconfig.map(Transport::new) else {
             return Ok(false);
         };
-        let reply = self.context.downstream(client).get::<Cluster>(&self.cluster.key).await;
+        let reply = self.context.downstream(transport).get::<Cluster>(&self.cluster.key).await;
         Ok(reply.is_err_and(|error| error.is_untrusted_certificate() || error.code() == Some(401)))
     }
 }

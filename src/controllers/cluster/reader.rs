@@ -24,6 +24,9 @@ use crate::{
 /// Bounds the search for an agent that has moved more than once.
 const MAX_FORMER_CANDIDATES: usize = 12;
 
+/// Evicted pods pile up by the hundred, and say nothing about the agent.
+const UNFINISHED: &str = "status.phase!=Failed,status.phase!=Succeeded";
+
 pub struct Reader<'a> {
     client: &'a Client,
     pub snapshot: Snapshot,
@@ -53,8 +56,8 @@ impl<'a> Reader<'a> {
         Ok(self.snapshot.object(&id).is_some())
     }
 
-    async fn list<K: Readable + Into<Object>>(&mut self, namespace: &str, labels: &str) -> Result<(), RequestError> {
-        let found = self.client.list::<K>(Selector { namespace, labels, fields: "" }).await?;
+    async fn list<K: Readable + Into<Object>>(&mut self, selector: Selector<'_>) -> Result<(), RequestError> {
+        let found = self.client.list::<K>(selector).await?;
         found.into_iter().for_each(|object| self.snapshot.insert(object));
         Ok(())
     }
@@ -93,7 +96,7 @@ impl<'a> Reader<'a> {
         self.read::<Secret>(namespace, names::AGENT).await?;
         let [unscoped, scoped] = ["", namespace].map(|scope| objectset::hash(&names::agent_set(scope), "", "", ""));
         let ours = format!("{} in ({unscoped},{scoped})", keys::SET_HASH);
-        self.list::<Secret>(namespace, &ours).await?;
+        self.list::<Secret>(Selector { namespace, labels: &ours, fields: "" }).await?;
         self.read::<ConfigMap>(namespace, names::AGENT).await?;
         self.read::<ServiceAccount>(namespace, names::AGENT).await?;
         self.read_workload(Kind::Deployment, namespace).await?;
@@ -104,7 +107,7 @@ impl<'a> Reader<'a> {
         self.read::<PodDisruptionBudget>(namespace, names::DISRUPTION_BUDGET).await?;
         self.read_rbac(namespace).await?;
         // Last, so that a restart finds the newest pods.
-        self.list::<Pod>(namespace, &format!("app={}", names::AGENT)).await
+        self.list::<Pod>(Selector { namespace, labels: &format!("app={}", names::AGENT), fields: UNFINISHED }).await
     }
 
     async fn read_rbac(&mut self, namespace: &str) -> Result<(), RequestError> {

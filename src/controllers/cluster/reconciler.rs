@@ -32,6 +32,8 @@ pub struct Reconciler<'a> {
     pub secret_due: Option<Timestamp>,
     /// Set once an imported cluster has answered.
     pub downstream: Option<Downstream>,
+    /// The steps have ended in an error, and only that is left to report.
+    pub has_failed: bool,
 }
 
 impl<'a> Reconciler<'a> {
@@ -46,6 +48,7 @@ impl<'a> Reconciler<'a> {
             fresh_secret: None,
             secret_due: None,
             downstream: None,
+            has_failed: false,
         }
     }
 

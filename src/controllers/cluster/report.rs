@@ -23,7 +23,10 @@ use crate::{
         marks,
         summary::{self, FleetAgentSummary},
     },
-    controllers::error::{RETRY, Requeue},
+    controllers::{
+        error::{RETRY, Requeue},
+        failures::Source,
+    },
     digest::Digest,
     json,
     kubernetes::RequestError,
@@ -44,6 +47,11 @@ impl Reconciler<'_> {
             self.memory.given = Given { manifests: self.memory.given.manifests, ..inputs.desired.given };
         }
         self.count_edits_without_effect(outcome);
+        let lasting = |source| self.context.failures.lasting(&self.cluster.key, source);
+        if let Some(problem) = lasting(Source::Token).or_else(|| lasting(Source::Registration)) {
+            self.report_failure(problem).await?;
+            return Ok(check.due.map(|due| due.saturating_duration_since(Instant::now()).min(RETRY)).or(Some(RETRY)));
+        }
 
         let report = report::report(inputs, outcome);
         let has_failed_to_move = matches!(outcome.state, AgentState::RolledBack | AgentState::MoveFailed);
@@ -80,6 +88,31 @@ impl Reconciler<'_> {
 
     /// For a Cluster whose input is invalid, or that is to have no agent of ours.
     pub async fn report_without_settings(&mut self, state: AgentState) -> Requeue {
+        self.memory.position = Some((Position { stage: Stage::Aside, ..Position::default() }, self.epoch));
+        // What we knew of the agent may not hold when the input is valid again.
+        self.memory.last_check.iter_mut().for_each(|last| last.due = Some(Instant::now()));
+        let retry = state.problem().map(|problem| match problem.cause {
+            // Watches show the end of invalid input, but not of a failed request.
+            cause if cause.quotes_a_server() => RETRY,
+            // Nor do they show Rancher recording a new workspace, which it does about when it makes the Cluster.
+            Cause::SecretNotAllowed => {
+                let age = time::until(Timestamp::now(), self.cluster.created());
+                age.unwrap_or_default().clamp(Duration::from_secs(1), RETRY)
+            }
+            _ => self.context.options.repair_interval,
+        });
+        match state {
+            AgentState::Failed(problem) => self.report_failure(problem).await?,
+            state => self.report_state(state).await?,
+        }
+        Ok(retry)
+    }
+
+    pub async fn report_failure(&mut self, problem: Problem) -> Result<(), RequestError> {
+        self.report_state(AgentState::Failed(self.context.failures.steady(&self.cluster.id(), problem))).await
+    }
+
+    async fn report_state(&mut self, state: AgentState) -> Result<(), RequestError> {
         let (cluster, now) = (self.cluster.clone(), Timestamp::now());
         let period = self.memory.checkin_period.unwrap_or(health::DEFAULT_CHECK_IN_PERIOD);
         let is_silent = cluster.check_in.map(|check_in| health::silent_at(check_in.heard_at(now), period) <= now);
@@ -92,19 +125,7 @@ impl Reconciler<'_> {
             Some(problem) => Progress::failed(&cluster, problem, cluster_status::is_recorded_as_imported(&cluster, "")),
             None => Progress { has_no_agent: report.state == AgentState::Disabled, ..Progress::default() },
         };
-        self.memory.position = Some((Position { stage: Stage::Aside, ..Position::default() }, self.epoch));
-        // What we knew of the agent may not hold when the input is valid again.
-        self.memory.last_check.iter_mut().for_each(|last| last.due = Some(Instant::now()));
-        self.publish(progress, &report, AgentLabels::default()).await?;
-        // Watches show the end of invalid input, but not of a failed request.
-        Ok(report.state.problem().map(|problem| match problem.cause {
-            Cause::ManagementError | Cause::Unreachable | Cause::Unauthorized | Cause::Rejected => RETRY,
-            // Nor do they show Rancher recording a new workspace, which it does about when it makes the Cluster.
-            Cause::SecretNotAllowed => {
-                time::until(now, cluster.created()).unwrap_or_default().clamp(Duration::from_secs(1), RETRY)
-            }
-            _ => self.context.options.repair_interval,
-        }))
+        self.publish(progress, &report, AgentLabels::default()).await
     }
 
     fn count_edits_without_effect(&mut self, outcome: &Outcome) {
@@ -130,6 +151,14 @@ impl Reconciler<'_> {
     ) -> Result<(), RequestError> {
         let (state, hold) = (report.ready_reason(), report.state.hold().map(Into::into));
         let labels = AgentLabels { state, is_troubled: Urgency::of(state) == Urgency::Troubled, hold, ..labels };
+        let namespace = self.namespace.clone();
+        let progress = Progress { namespace: namespace.as_deref(), ..progress };
+        let is_failing = self.context.failures.lasting(&self.cluster.key, Source::Agent).is_some();
+        if is_failing && !self.has_failed && !self.context.options.is_observing {
+            self.replace_failure(progress, report).await?;
+            self.context.telemetry.metrics.census.record(&self.cluster.key, labels);
+            return Ok(());
+        }
         let was = self.context.telemetry.metrics.census.record(&self.cluster.key, labels);
         if self.context.options.is_observing {
             if let Some(problem) = report.state.problem().filter(|_| was != Some(state)) {
@@ -137,15 +166,28 @@ impl Reconciler<'_> {
             }
             return Ok(());
         }
-        let namespace = self.namespace.clone();
-        let status = self.write_cluster_status(Progress { namespace: namespace.as_deref(), ..progress }).await;
+        let status = self.write_cluster_status(progress).await;
         // Whoever waits for the FleetAgent to be ready then reads the Cluster. A conflict soon passes, but other
         // failures may not. A change that still waits is reported in any case, or a crash would lose its entry.
-        let must_report = report.state.is_waiting() && !self.memory.unreported.is_empty();
+        let must_report = is_failing || (report.state.is_waiting() && !self.memory.unreported.is_empty());
         if status.as_ref().is_err_and(RequestError::is_conflict) && !must_report {
             return status;
         }
-        self.write_fleet_agent(report).await.and(status)
+        let written = self.write_fleet_agent(report).await;
+        // A report of the failure itself may be accepted where the other is not.
+        self.memory.is_report_refused = written.is_err() || (is_failing && self.memory.is_report_refused);
+        written.and(status)
+    }
+
+    /// While a lasting failure is shown, other news goes first to the object that has refused it. Otherwise the one
+    /// that takes every write would flip between the two, and each flip would wake us.
+    async fn replace_failure(&mut self, progress: Progress<'_>, report: &Report) -> Result<(), RequestError> {
+        if self.memory.is_report_refused {
+            self.write_fleet_agent(report).await?;
+            self.memory.is_report_refused = false;
+        }
+        self.write_cluster_status(progress).await?;
+        self.write_fleet_agent(report).await.inspect_err(|_| self.memory.is_report_refused = true)
     }
 
     async fn write_cluster_status(&mut self, progress: Progress<'_>) -> Result<(), RequestError> {

@@ -12,7 +12,7 @@ use crate::{
         kubeconfig_rules::{Audience, SecretSummary, check_reference},
         settings::Settings,
     },
-    api::{Key, Kind, ObjectExt, SecretExt, cluster::ProvisioningCluster, pool},
+    api::{Key, Kind, ObjectExt, cluster::ProvisioningCluster, pool},
     controllers::error::Failure,
     digest::Digest,
     fleet::keys,
@@ -56,11 +56,12 @@ impl Reconciler<'_> {
     }
 
     fn parse_kubeconfig(&self, secret: &Secret) -> Result<Kubeconfig, Problem> {
-        let parsed = match secret.entry("value") {
-            text if text.trim().is_empty() => {
+        let value = secret.data.as_ref().and_then(|data| data.get("value"));
+        let parsed = match value.map_or(&[][..], |value| &value.0) {
+            bytes if bytes.trim_ascii().is_empty() => {
                 Err(Refusal { fault: "key \"value\" is missing or empty".into(), remedy: "Put the kubeconfig there." })
             }
-            text => Kubeconfig::parse(&text, &self.context.options.allowed_commands),
+            bytes => Kubeconfig::parse(bytes, &self.context.options.allowed_commands),
         };
         parsed.map_err(|refusal| refused(&secret.key(), refusal))
     }

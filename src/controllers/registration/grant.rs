@@ -16,6 +16,7 @@ use crate::{
         members,
     },
     kubernetes::RequestError,
+    problem::{Cause, Problem},
     registration::{objects, retirement::Fate},
 };
 
@@ -33,7 +34,7 @@ pub struct Grant<'a> {
 }
 
 impl Grant<'_> {
-    pub async fn carry_out(&self, fate: Fate) -> Requeue {
+    pub async fn carry_out(&self, fate: Fate, refusal: &mut Option<Problem>) -> Requeue {
         let Self { context, request, .. } = *self;
         if fate == Fate::Retire {
             return self.retire().await.map(|()| None);
@@ -48,6 +49,7 @@ impl Grant<'_> {
             Err(problem) => (Some(problem), Some(RETRY)),
         };
         members::show_trouble(context, request.reference(), request.trouble.as_deref(), problem.as_ref()).await?;
+        *refusal = problem.filter(|problem| problem.cause == Cause::ManagementError).or(refusal.take());
         Ok(wake_up)
     }
 

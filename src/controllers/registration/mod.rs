@@ -3,7 +3,10 @@
 
 mod grant;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
@@ -14,6 +17,7 @@ use super::{
     caches::by,
     context::Context,
     error::{Failure, RETRY, Requeue, set_aside},
+    failures::Source,
     members,
 };
 use crate::{
@@ -33,8 +37,19 @@ use crate::{
 const REFUSED_LIFETIME: Duration = Duration::from_secs(3600);
 
 pub async fn reconcile(client: Key, context: Arc<Context>) -> Requeue {
-    let requests = context.caches.requests_of_client(&client);
-    let cluster = context.caches.cluster_of_client(&client);
+    let (began, mut refusal) = (Instant::now(), None);
+    let result = serve(&client, &context, &mut refusal).await;
+    if let Some(cluster) = context.caches.cluster_of_client(&client) {
+        let failure = result.as_ref().err().cloned().map(Failure::Transient).or(refusal.map(Failure::Problem));
+        context.note_outcome(&cluster.key, Source::Registration, began, failure);
+    }
+    result
+}
+
+/// Sets `refusal` if the management cluster refuses an object that an admitted request needs.
+async fn serve(client: &Key, context: &Context, refusal: &mut Option<Problem>) -> Requeue {
+    let requests = context.caches.requests_of_client(client);
+    let cluster = context.caches.cluster_of_client(client);
     if cluster.as_ref().is_some_and(|cluster| cluster.is_skipped()) {
         return Ok(None);
     }
@@ -48,7 +63,7 @@ pub async fn reconcile(client: Key, context: Arc<Context>) -> Requeue {
                 && context.caches.has_account(request, &namespace))
     };
     let requests = Requests {
-        context: &context,
+        context,
         cluster: cluster.as_deref(),
         granted: requests.iter().filter(|request| request.is_granted).cloned().collect(),
         has_credential_in_use: requests.iter().any(is_in_use),
@@ -89,8 +104,8 @@ pub async fn reconcile(client: Key, context: Arc<Context>) -> Requeue {
         let fates = retirement::fates(&attempts, agent);
         // Newest first: a waiting agent is served before the old are retired.
         for ((request, readers), fate) in admitted.iter().zip(fates).rev() {
-            let grant = Grant { context: &context, request, cluster, namespace: &requests.namespace, readers };
-            wake_ups.extend(grant.carry_out(fate).await?);
+            let grant = Grant { context, request, cluster, namespace: &requests.namespace, readers };
+            wake_ups.extend(grant.carry_out(fate, refusal).await?);
         }
     }
     Ok(wake_ups.into_iter().min())

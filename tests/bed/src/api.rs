@@ -12,7 +12,7 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use crate::{Json, base64};
 
-const GROUPS: [(&str, &[&str]); 14] = [
+const GROUPS: [(&str, &[&str]); 15] = [
     ("apps/v1", &["deployments", "statefulsets", "replicasets"]),
     ("rbac.authorization.k8s.io/v1", &["roles", "rolebindings", "clusterroles", "clusterrolebindings"]),
     ("networking.k8s.io/v1", &["networkpolicies"]),
@@ -23,6 +23,7 @@ const GROUPS: [(&str, &[&str]); 14] = [
     ("authorization.k8s.io/v1", &["selfsubjectaccessreviews", "subjectaccessreviews"]),
     ("apiextensions.k8s.io/v1", &["customresourcedefinitions"]),
     ("admissionregistration.k8s.io/v1", &["validatingadmissionpolicies", "validatingadmissionpolicybindings"]),
+    ("admissionregistration.k8s.io/v1", &["validatingwebhookconfigurations"]),
     ("admissionregistration.k8s.io/v1beta1", &["mutatingadmissionpolicies", "mutatingadmissionpolicybindings"]),
     ("fleet-agent-operator.io/v1alpha1", &["fleetagents", "agentpolicies"]),
     ("fleet.cattle.io/v1alpha1", &["clusters", "clustergroups", "clusterregistrations", "clusterregistrationtokens"]),

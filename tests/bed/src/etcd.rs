@@ -5,19 +5,25 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::{Api, Json, Process, base64, free_port, scratch_dir, tool, until};
 
 pub struct Etcd {
     pub url: String,
-    _process: Process,
+    peer: String,
+    process: Mutex<Option<Process>>,
 }
 
 pub static SHARED: LazyLock<Arc<Etcd>> = LazyLock::new(start);
 
 pub fn start() -> Arc<Etcd> {
     let [url, peer] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
+    Arc::new(Etcd { process: Mutex::new(Some(run(&url, &peer))), url, peer })
+}
+
+fn run(url: &str, peer: &str) -> Process {
     let mut command = tool("etcd");
     command.arg("--data-dir").arg(scratch_dir("etcd-data")).args([
         "--unsafe-no-fsync",
@@ -31,9 +37,9 @@ pub fn start() -> Arc<Etcd> {
     let mut process = Process::start("etcd", &mut command);
     until("etcd answers", || {
         process.assert_running();
-        Api::plain(&url).text("/health").is_ok()
+        Api::plain(url).text("/health").is_ok()
     });
-    Arc::new(Etcd { url, _process: process })
+    process
 }
 
 fn under(prefix: &str) -> Value {
@@ -43,6 +49,13 @@ fn under(prefix: &str) -> Value {
 impl Etcd {
     fn call(&self, path: &str, body: Value) -> Value {
         Api::plain(&self.url).request("POST", &format!("/v3/kv/{path}"), Some(&body)).unwrap()
+    }
+
+    /// Starts again with no data, and from the first revision.
+    pub fn wipe(&self) {
+        let mut process = self.process.lock();
+        process.take();
+        *process = Some(run(&self.url, &self.peer));
     }
 
     pub fn keys(&self, prefix: &str) -> BTreeSet<String> {

@@ -16,8 +16,10 @@ mod process;
 mod proxy;
 mod rancher;
 mod recording;
+mod relay;
 mod snapshot;
 mod wait;
+mod witness;
 
 pub use agent::{Credential, Enrolment};
 pub use api::{Api, Refusal, resource_of};
@@ -33,5 +35,7 @@ pub use process::{Process, free_port, project_file, scratch_dir, tool};
 pub use proxy::{Call, Fault, Proxy};
 pub use rancher::{LOCAL, LOCAL_AGENT, Rancher, schemaless_crd};
 pub use recording::{RECORDED_URLS, record, replay, use_recorded_addresses};
+pub use relay::Relay;
 pub use snapshot::snapshot;
 pub use wait::{until, until_equal, within};
+pub use witness::Witness;

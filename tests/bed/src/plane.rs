@@ -240,6 +240,27 @@ impl Plane {
         self.restart(|| self.etcd.put(&self.prefix, &other.etcd.entries(&other.prefix)));
     }
 
+    pub fn back_up(&self) -> Vec<(String, String)> {
+        self.etcd.entries(&self.prefix)
+    }
+
+    /// Goes back to a backup, in a new etcd whose revisions are lower. The plane must have that etcd to itself.
+    pub fn restore_etcd(&self, backup: &[(String, String)]) {
+        self.restart(|| {
+            self.etcd.wipe();
+            self.etcd.put(&self.prefix, backup);
+        });
+    }
+
+    /// A second API server on the same etcd, and its URL.
+    pub fn start_peer(&self) -> (Process, String) {
+        let (mut command, port) = (tool("kube-apiserver"), free_port());
+        command.args(self.server_command.lock().get_args()).arg(format!("--secure-port={port}"));
+        let (peer, url) = (Process::start("kube-apiserver", &mut command), format!("https://127.0.0.1:{port}"));
+        until("the peer is ready", || Api::new(&url, &self.ca, &self.token).text("/readyz").is_ok());
+        (peer, url)
+    }
+
     /// Stores objects behind the API server's back, which is the only way to keep their UIDs.
     pub fn restore(&self, objects: &[Value]) {
         let entries: Vec<_> = objects.iter().map(|object| (storage_key(object), base64(object.to_string()))).collect();

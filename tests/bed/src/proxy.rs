@@ -1,4 +1,6 @@
 //! A proxy in front of an API server, which can serve it under a path and make requests go wrong.
+//!
+//! Clients send no credential over plain HTTP, so it signs in for them, as `kubectl proxy` does.
 
 use std::{
     io::{self, BufRead as _, BufReader, Read, Write as _},
@@ -42,6 +44,8 @@ pub enum Fault {
     Delay(Duration),
     /// Answers with this status. The server never sees the request.
     Refuse(u16),
+    /// Answers 429, with a `Retry-After` of so many seconds.
+    Throttle(u32),
     /// Answers with this text, as something that is not Kubernetes would.
     Reply(u16, String),
     /// Tells a watch that its history has been compacted, and anything else 410.
@@ -64,7 +68,6 @@ struct Shared {
     /// A watch ends when this changes.
     epoch: AtomicU32,
     connections: AtomicUsize,
-    signs_in: AtomicBool,
     is_closed: AtomicBool,
 }
 
@@ -85,7 +88,6 @@ impl Proxy {
             stalled: RwLock::default(),
             epoch: AtomicU32::default(),
             connections: AtomicUsize::default(),
-            signs_in: AtomicBool::default(),
             is_closed: AtomicBool::default(),
         });
         let proxy = Self { shared: shared.clone(), port: listener.local_addr().unwrap().port() };
@@ -117,11 +119,6 @@ impl Proxy {
         self.rule(move |_| fault.clone());
     }
 
-    /// Gives requests without a token the upstream's. Go's client sends none over plain HTTP.
-    pub fn sign_in_for_clients(&self) {
-        self.shared.signs_in.store(true, Ordering::Relaxed);
-    }
-
     pub fn stall_watches(&self, of: Option<&str>) {
         *self.shared.stalled.write() = of.map(str::to_owned);
     }
@@ -143,12 +140,32 @@ impl Drop for Proxy {
     }
 }
 
-fn head(status: u16) -> String {
-    format!("HTTP/1.1 {status} X\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n")
+impl Fault {
+    pub fn webhook_down() -> Self {
+        let message = "Internal error occurred: failed calling webhook \"guard.example\": connection refused";
+        Self::Reply(500, json!({"kind": "Status", "code": 500, "message": message}).to_string())
+    }
+
+    /// What Rancher's proxy answers to a user who may not see the cluster.
+    pub fn rancher_forbids() -> Self {
+        let message =
+            "clusters.management.cattle.io \"c-1\" is forbidden: User \"u-1\" cannot get resource \"clusters\"";
+        Self::Reply(403, json!({"type": "error", "status": "403", "message": message}).to_string())
+    }
 }
 
-fn refusal(code: u16) -> Value {
-    json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "injected"})
+fn head(status: u16) -> String {
+    head_with(status, "")
+}
+
+fn head_with(status: u16, headers: &str) -> String {
+    format!("HTTP/1.1 {status} X\r\nContent-Type: application/json\r\nConnection: close\r\n{headers}\r\n")
+}
+
+/// Like Kubernetes's own, it names the object.
+fn refusal(code: u16, call: &Call) -> Value {
+    let name = call.path.split('?').next().and_then(|path| path.rsplit('/').next());
+    json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "injected", "details": {"name": name}})
 }
 
 impl Shared {
@@ -179,11 +196,19 @@ impl Shared {
             Fault::Delay(delay) => std::thread::sleep(*delay),
             Fault::DropRequest => return Ok(()),
             Fault::Reply(status, text) => return write!(stream, "{}{text}", head(*status)),
-            Fault::Refuse(code) => return write!(stream, "{}{}", head(*code), refusal(*code)),
-            Fault::Expired if call.is_watch() => {
-                return writeln!(stream, "{}{}", head(200), json!({"type": "ERROR", "object": refusal(410)}));
+            Fault::Refuse(code) => return write!(stream, "{}{}", head(*code), refusal(*code, &call)),
+            Fault::Throttle(seconds) => {
+                return write!(
+                    stream,
+                    "{}{}",
+                    head_with(429, &format!("Retry-After: {seconds}\r\n")),
+                    refusal(429, &call)
+                );
             }
-            Fault::Expired => return write!(stream, "{}{}", head(410), refusal(410)),
+            Fault::Expired if call.is_watch() => {
+                return writeln!(stream, "{}{}", head(200), json!({"type": "ERROR", "object": refusal(410, &call)}));
+            }
+            Fault::Expired => return write!(stream, "{}{}", head(410), refusal(410, &call)),
             Fault::Hang | Fault::Drip | Fault::Flood => {
                 let (start, each) = match fault {
                     Fault::Hang => (String::new(), 0),
@@ -207,7 +232,7 @@ impl Shared {
             request = request.header(*name, *value);
         }
         let has_token = request.headers_ref().is_some_and(|headers| headers.contains_key("authorization"));
-        if !has_token && self.signs_in.load(Ordering::Relaxed) {
+        if !has_token {
             request = request.header("authorization", format!("Bearer {}", self.upstream.token));
         }
         let agent = &self.upstream.agent;
@@ -219,7 +244,8 @@ impl Shared {
         if fault == Fault::DropReply {
             return Ok(());
         }
-        stream.write_all(head(reply.status().as_u16()).as_bytes())?;
+        let mark = reply.headers().get("audit-id").map(|id| format!("Audit-Id: {}\r\n", id.to_str().unwrap()));
+        stream.write_all(head_with(reply.status().as_u16(), &mark.unwrap_or_default()).as_bytes())?;
         let (mut source, mut buffer) = (reply.body_mut().as_reader(), vec![0; 64 << 10]);
         loop {
             let length = source.read(&mut buffer)?;

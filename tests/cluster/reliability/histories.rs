@@ -36,7 +36,15 @@ fn event() -> impl Strategy<Value = Event> {
         Fault::Refuse(409),
         Fault::Expired,
         Fault::Refuse(429),
+        Fault::Throttle(1),
         Fault::Refuse(500),
+        Fault::webhook_down(),
+        // A connection that has gone silent.
+        Fault::Hang,
+        Fault::rancher_forbids(),
+        Fault::Reply(404, "404 page not found".to_owned()),
+        Fault::Reply(502, "<html>Bad Gateway</html>".to_owned()),
+        Fault::Reply(200, "{}".to_owned()),
     ]);
     let sides = select(&[Side::Management, Side::Downstream][..]);
     let watches = select(
