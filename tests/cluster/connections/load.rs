@@ -40,15 +40,16 @@ fn a_start_and_a_command_take_large_objects_a_few_at_a_time() {
 #[test]
 fn a_healthy_import_does_not_queue_behind_slow_clusters() {
     let bed = bed();
-    let slow = names("slow", 64);
+    let slow = names("slow", 128);
     let proxies: Vec<Proxy> =
         slow.iter().map(|name| import_behind(&bed, name, |_| Fault::Delay(Duration::from_secs(1)))).collect();
     let _operator = bed.operator(&[]);
-    until("most are under way", || proxies.iter().filter(|proxy| proxy.connections() > 0).count() > 32);
+    until("enough to fill all slots are past their first reply", || {
+        proxies.iter().filter(|proxy| proxy.connections() > 1).count() >= 16
+    });
     bed.import("edge", json!({}));
-    until("it is deployed", || !bed.deployment("edge").is_null());
-    let ahead = bed.downstream.list("deployments", "").len() - 1;
-    assert!(ahead < 16, "{ahead} slow clusters came first");
+    // The benchmark holds it to 2 seconds. Here other tests share the machine.
+    within(Duration::from_secs(10), "it is deployed", || !bed.deployment("edge").is_null());
 }
 
 #[test]

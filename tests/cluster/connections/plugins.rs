@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::*;
 
 /// Needs an empty home. It notes its start and its end in `runs`, waits for the file `go`, and prints the file named after its Cluster.
-const PLUGIN: &str = r#"/bin/mkdir "$HOME/cache" || exit; cd "$1"; echo "+$2" >>runs; until [ -e go ]; do /bin/sleep 0.05; done; /bin/cat "$2"; echo "-$2" >>runs"#;
+const PLUGIN: &str = r#"/bin/mkdir "${HOME:?}/cache" || exit; cd "$1"; echo "+$2" >>runs; until [ -e go ]; do /bin/sleep 0.05; done; /bin/cat "$2"; echo "-$2" >>runs"#;
 
 #[test]
 fn plugins_run_four_at_a_time_and_again_only_after_expiry_or_a_401() {
