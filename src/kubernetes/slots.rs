@@ -11,7 +11,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -38,8 +38,10 @@ pub struct Slots {
 #[derive(Default)]
 struct Queue {
     free: usize,
-    /// Those that have lent their slot go first, since they hold a connection and a snapshot.
-    returning: VecDeque<oneshot::Sender<Slot>>,
+    /// Those that have lent their slot, by when each is due. One that was away for long can wait as long again.
+    returning: VecDeque<(Instant, oneshot::Sender<Slot>)>,
+    /// How many slots such reconciles hold.
+    returned: usize,
     new: VecDeque<oneshot::Sender<Slot>>,
     is_turn_of_newest: bool,
 }
@@ -47,30 +49,37 @@ struct Queue {
 struct Slot {
     slots: Option<Arc<Slots>>,
     is_lent: bool,
+    is_returned: bool,
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
         while let Some(slots) = self.slots.take() {
-            let Some(next) = slots.queue.lock().next(self.is_lent) else { return };
+            let Some((next, is_returned)) = slots.queue.lock().next(self, slots.count) else { return };
             // Whoever has stopped waiting is skipped.
-            if let Err(mut unwanted) = next.send(Slot { slots: Some(slots), is_lent: false }) {
-                self.slots = unwanted.slots.take();
+            if let Err(mut unwanted) = next.send(Slot { slots: Some(slots), is_lent: false, is_returned }) {
+                (self.slots, self.is_returned) = (unwanted.slots.take(), is_returned);
             }
         }
     }
 }
 
 impl Queue {
-    /// A slot is lent when slow clusters are at the head of the queue, and more of them may stand behind. So every
-    /// other one goes to the newest arrival.
-    fn next(&mut self, is_lent: bool) -> Option<oneshot::Sender<Slot>> {
-        let next = self.returning.pop_front().or_else(|| {
-            self.is_turn_of_newest ^= is_lent;
-            if is_lent && self.is_turn_of_newest { self.new.pop_back() } else { self.new.pop_front() }
-        });
+    /// Who gets the slot, and whether it is returning. Those go first, since they hold a connection and a snapshot,
+    /// but only for half of the slots: when a region is cut off, hundreds time out together and have reports to write.
+    fn next(&mut self, freed: &Slot, count: usize) -> Option<(oneshot::Sender<Slot>, bool)> {
+        self.returned -= usize::from(freed.is_returned);
+        if (2 * self.returned < count || self.new.is_empty())
+            && let Some((_, next)) = self.returning.pop_front()
+        {
+            self.returned += 1;
+            return Some((next, true));
+        }
+        // A slot is lent when slow clusters are at the head of the queue, and more of them may stand behind.
+        self.is_turn_of_newest ^= freed.is_lent;
+        let next = if freed.is_lent && self.is_turn_of_newest { self.new.pop_back() } else { self.new.pop_front() };
         self.free += usize::from(next.is_none());
-        next
+        Some((next?, false))
     }
 }
 
@@ -81,19 +90,27 @@ impl Slots {
 
     /// The work is made only once it has a slot, so that waiting takes little memory.
     pub async fn run<F: Future>(self: Arc<Self>, work: impl FnOnce() -> F) -> F::Output {
-        let slot = self.take(false).await;
+        let slot = self.take(None).await;
         SLOT.scope(Cell::new(slot), Box::pin(work())).await
     }
 
-    async fn take(self: Arc<Self>, is_returning: bool) -> Option<Slot> {
+    /// `away` is for how long the caller has done without the slot that it lent.
+    async fn take(self: Arc<Self>, away: Option<Duration>) -> Option<Slot> {
         let (sender, turn) = oneshot::channel();
         {
             let mut queue = self.queue.lock();
             if let Some(left) = queue.free.checked_sub(1) {
                 queue.free = left;
-                return Some(Slot { slots: Some(self.clone()), is_lent: false });
+                queue.returned += usize::from(away.is_some());
+                return Some(Slot { slots: Some(self.clone()), is_lent: false, is_returned: away.is_some() });
             }
-            if is_returning { &mut queue.returning } else { &mut queue.new }.push_back(sender);
+            match away.map(|away| Instant::now() + away) {
+                None => queue.new.push_back(sender),
+                Some(due) => {
+                    let place = queue.returning.partition_point(|(other, _)| *other <= due);
+                    queue.returning.insert(place, (due, sender));
+                }
+            }
         }
         turn.await.ok()
     }
@@ -140,15 +157,15 @@ async fn lend_and<T>(patience: Duration, work: impl Future<Output = T>, on_lendi
     let Some(slots) = own() else { return work.await };
     on_lending(&slots);
     SLOT.with(Cell::take).iter_mut().for_each(|slot| slot.is_lent = true);
-    let result = work.await;
-    let slot = slots.take(true).await;
+    let (lent, result) = (Instant::now(), work.await);
+    let slot = slots.take(Some(lent.elapsed())).await;
     SLOT.with(|own| own.set(slot));
     result
 }
 
 #[cfg(test)]
 mod tests {
-    use futures::future::join_all;
+    use futures::{FutureExt as _, future::join_all};
 
     use super::*;
 
@@ -164,5 +181,17 @@ mod tests {
         let work = &work;
         join_all((0..5).map(|number| slots.clone().run(move || work(number)))).await;
         assert_eq!((order.into_inner(), slots.queue.lock().free), (vec![0, 4, 1, 3, 2], 1));
+    }
+
+    #[test]
+    fn a_crowd_that_has_timed_out_holds_up_neither_a_new_reconcile_nor_one_that_was_away_briefly() {
+        let (slots, minute) = (Slots::new(2), Some(Duration::from_secs(60)));
+        let take = |away| Box::pin(slots.clone().take(away));
+        let [first, second] = [minute; 2].map(|away| take(away).now_or_never().unwrap());
+        let mut waiting = [minute, minute, None, Some(BRIEF)].map(take);
+        let mut served = || waiting.each_mut().map(|turn| turn.now_or_never());
+        assert!(served().iter().all(Option::is_none));
+        drop((first, second));
+        assert_eq!(served().map(|slot| slot.is_some()), [false, false, true, true]);
     }
 }
