@@ -23,7 +23,7 @@ mod triggers;
 
 use std::sync::Arc;
 
-use futures::future::join_all;
+use futures::{FutureExt as _, StreamExt as _, future::BoxFuture, stream::FuturesUnordered};
 
 use self::context::Context;
 
@@ -44,7 +44,7 @@ pub async fn run(context: Arc<Context>) {
         tracing::info!(clusters = context.caches.clusters.len(), "started");
         run_controllers(&context).await;
     };
-    let watch = join_all(context.caches.all().map(|cache| cache.run(&context.client)));
+    let watch = together(context.caches.all().map(|cache| cache.run(&context.client)));
     tokio::select! {
         _ = async { tokio::join!(watch, work) } => {}
         () = fitness::supervise(&context), if !context.options.is_observing => {}
@@ -58,13 +58,19 @@ async fn run_controllers(context: &Arc<Context>) {
         return clusters.await;
     }
     context.wake_bootstrap();
-    tokio::join!(
-        clusters,
-        runners.tokens.run(caches.token_store.clone(), SLOTS, context, token::reconcile),
-        runners.registrations.run_by_key(SLOTS, context, registration::reconcile),
-        runners.cleanup.run_by_key(SLOTS, context, cleanup::reconcile),
-        runners.rollouts.run_by_key(1, context, |_, context| rollout::reconcile(context)),
-        runners.bootstrap.run_by_key(1, context, |_, context| bootstrap::reconcile(context)),
-        token::check_oldest(context),
-    );
+    together([
+        clusters.boxed(),
+        runners.tokens.run(caches.token_store.clone(), SLOTS, context, token::reconcile).boxed(),
+        runners.registrations.run_by_key(SLOTS, context, registration::reconcile).boxed(),
+        runners.cleanup.run_by_key(SLOTS, context, cleanup::reconcile).boxed(),
+        runners.rollouts.run_by_key(1, context, |_, context| rollout::reconcile(context)).boxed(),
+        runners.bootstrap.run_by_key(1, context, |_, context| bootstrap::reconcile(context)).boxed(),
+        token::check_oldest(context).boxed(),
+    ])
+    .await;
+}
+
+/// Unlike `join!`, this polls only the one that was woken. Each poll of a `Controller` visits all its reconciles.
+fn together<'a>(all: impl IntoIterator<Item = BoxFuture<'a, ()>>) -> BoxFuture<'a, ()> {
+    FuturesUnordered::from_iter(all).collect().boxed()
 }
