@@ -31,6 +31,8 @@ fn a_start_and_a_command_take_large_objects_a_few_at_a_time() {
     }
     let (operator, _agents) = (bed.operator(&[]), bed.agents());
     bed.wait_for("edge", "Ready");
+    // Each refusal is written onto its registration, which takes a busy machine longer than the usual wait.
+    within(Duration::from_mins(5), "all are answered", || operator.metric("queue_depth") == 0.0);
     operator.settle();
     let peak = operator.memory_mib("VmHWM");
     assert!(peak < 128.0, "{peak} MiB");
