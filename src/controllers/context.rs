@@ -182,8 +182,13 @@ impl Context {
     }
 
     pub fn forget_cluster(&self, key: &Key) {
-        self.memories.forget(key);
         self.failures.forget(key);
+        self.forget_agent(key);
+    }
+
+    /// A Cluster that is being deleted stands in nobody's way, but its removal can still fail.
+    pub fn forget_agent(&self, key: &Key) {
+        self.memories.forget(key);
         self.repair_budget.lock().cancel(key);
         self.telemetry.metrics.census.forget(key);
         self.wake_rollouts();

@@ -93,7 +93,8 @@ impl Reconciler<'_> {
         });
         self.has_failed = result.is_err();
         failures.note(&key, Source::Agent, attempt, Instant::now());
-        if let Some(problem) = failures.lasting(&key, Source::Agent).filter(|_| !self.cluster.is_skipped()) {
+        let is_ours = self.cluster.is_deleting() || !self.cluster.is_skipped();
+        if let Some(problem) = failures.lasting(&key, Source::Agent).filter(|_| is_ours) {
             // Either report may be the very write that fails.
             let _ = self.report_failure(problem).await;
         }
@@ -124,28 +125,13 @@ impl Reconciler<'_> {
 }
 
 pub async fn reconcile(cluster: Arc<Cluster>, context: Arc<Context>) -> Requeue {
-    let (key, memories) = (cluster.key.clone(), &context.memories);
-    let mut reconciler = Reconciler::new(&context, cluster);
-    if reconciler.cluster.is_deleting() {
-        context.forget_cluster(&key);
-        return reconciler.finalize().await;
-    }
-    let (site, position) = (reconciler.memory.site, reconciler.memory.position);
-    let (began, result) = (Instant::now(), reconciler.run().await);
+    let (key, mut reconciler) = (cluster.key.clone(), Reconciler::new(&context, cluster));
+    let (began, is_deleting) = (Instant::now(), reconciler.cluster.is_deleting());
+    let result = if is_deleting { reconciler.finalize().await } else { reconciler.run().await };
     reconciler.note_outcome(&result, began).await;
-
-    let (has_advanced, has_moved) = (reconciler.memory.position != position, reconciler.memory.site != site);
-    let rival = reconciler.memory.rival.clone();
-    memories.keep(&key, reconciler.memory);
-    if has_advanced {
-        context.wake_rollouts();
+    if !is_deleting {
+        reconciler.keep_memory();
     }
-    if has_moved {
-        memories.blocked_by(&key).iter().for_each(|blocked| context.runners.clusters.wake(blocked));
-    }
-    // We must know where the other Cluster leads, and it may not have been checked since we started.
-    let is_assumed = |rival: &_| memories.peek(rival, |it| Some(it.last_check.as_ref()?.is_assumed)) == Some(true);
-    rival.filter(is_assumed).inspect(|rival| context.runners.clusters.wake(rival));
     // It was deleted meanwhile, after which nothing wakes it again.
     if context.caches.clusters.get(&key).is_none() {
         context.forget_cluster(&key);

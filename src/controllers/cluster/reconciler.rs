@@ -52,6 +52,24 @@ impl<'a> Reconciler<'a> {
         }
     }
 
+    /// Keeps the memory for the next reconcile, and wakes those whom its news concern.
+    pub fn keep_memory(self) {
+        let Self { context, cluster, memory, .. } = self;
+        let (memories, key, rival) = (&context.memories, &cluster.key, memory.rival.clone());
+        let (site, position) = memories.peek(key, |old| Some((old.site, old.position))).unwrap_or_default();
+        let (has_advanced, has_moved) = (memory.position != position, memory.site != site);
+        memories.keep(key, memory);
+        if has_advanced {
+            context.wake_rollouts();
+        }
+        if has_moved {
+            memories.blocked_by(key).iter().for_each(|blocked| context.runners.clusters.wake(blocked));
+        }
+        // We must know where the other Cluster leads, and it may not have been checked since we started.
+        let is_assumed = |rival: &_| memories.peek(rival, |it| Some(it.last_check.as_ref()?.is_assumed)) == Some(true);
+        rival.filter(is_assumed).inspect(|rival| context.runners.clusters.wake(rival));
+    }
+
     /// Writes to the Cluster, and goes on with the result.
     pub async fn update_cluster(&mut self, write: &Write) -> Result<(), RequestError> {
         self.context.send(write).await?;

@@ -18,7 +18,7 @@ use crate::{
     controllers::error::{Failure, Requeue, set_aside},
     fleet::names,
     kubernetes::RequestError,
-    problem::Cause,
+    problem::{Cause, Problem},
     telemetry::events::Severity,
     time,
 };
@@ -42,6 +42,7 @@ impl Reconciler<'_> {
     }
 
     pub async fn finalize(&mut self) -> Requeue {
+        self.context.forget_agent(&self.cluster.key);
         let (context, is_ours) = (self.context, self.cluster.has_our_finalizer() && !self.context.options.is_observing);
         let Some(deleted) = self.cluster.deleted().filter(|_| is_ours) else { return Ok(None) };
         let policies = context.policies(&self.cluster.key).checked().unwrap_or_default();
@@ -56,6 +57,9 @@ impl Reconciler<'_> {
                     }
                     (Err(problem), Some(left)) if is_worth_waiting(problem.cause) => {
                         tracing::warn!(reason = problem.cause.name(), "cannot remove the agent yet: {problem}");
+                        let message = format!("The agent cannot be removed yet. {problem}");
+                        // The deadline must be kept, whatever becomes of the report.
+                        let _ = self.report_failure(Problem { message, ..problem }).await;
                         return Ok(Some(left.min(RETRY)));
                     }
                     (Err(problem), _) => (

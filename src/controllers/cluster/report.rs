@@ -119,7 +119,7 @@ impl Reconciler<'_> {
         let health = state.problem().map(|_| health::assess(&Default::default(), false, is_silent));
         let report = Report { state, health, ..Report::default() };
         let progress = match report.state.problem() {
-            Some(problem) if self.namespace.is_none() => {
+            Some(problem) if self.namespace.is_none() && !cluster.is_deleting() => {
                 Progress { processed: Some(problem), ..Progress::failed(&cluster, problem, false) }
             }
             Some(problem) => Progress::failed(&cluster, problem, cluster_status::is_recorded_as_imported(&cluster, "")),
@@ -246,6 +246,10 @@ impl Reconciler<'_> {
         let (context, key) = (self.context, &self.cluster.key);
         if is_known && let Some(live) = context.get_json(&Kind::FleetAgent.id(key)).await? {
             return Ok(Some(live));
+        }
+        // The garbage collector would delete it again.
+        if self.cluster.is_deleting() {
+            return Ok(None);
         }
         let owner = OwnerReference { controller: Some(true), ..marks::owner_reference(&self.cluster.reference()) };
         let new = marks::owned_by(JsonObject::new(Kind::FleetAgent, key, json!({})), owner);

@@ -103,6 +103,33 @@ fn a_webhook_that_is_down_on_the_management_cluster_shows_on_each_cluster_that_i
 }
 
 #[test]
+fn a_cluster_whose_deletion_is_held_up_says_why() {
+    let bed = bed();
+    bed.policy(WORKSPACE, json!({"removeAgentOnDelete": true}));
+    let (management, downstream) =
+        (Proxy::start(&bed.management.user("operator"), ""), import_behind(&bed, "edge", |_| Fault::None));
+    let (operator, _agents) = (operator_through(&bed, &management.api(), &[]), bed.agents());
+    bed.wait_for("edge", "Ready");
+    downstream.always(Fault::Reply(500, "cluster agent disconnected".to_owned()));
+    bed.management.delete("clusters", "fleet-default/edge");
+    assert_contains(&bed.wait_for("edge", "Unreachable"), &["cannot be removed yet", "agent disconnected"]);
+
+    management.rule(|call| {
+        if call.is_write() && call.body.contains("finalizers") { Fault::webhook_down() } else { Fault::None }
+    });
+    downstream.always(Fault::None);
+    within(Duration::from_secs(60), "the failure is shown", || {
+        let conditions =
+            [bed.cluster("edge").condition("Imported").clone(), bed.report("edge").condition("Ready").clone()];
+        conditions.iter().all(|it| it.text("/message").contains("guard.example"))
+    });
+    management.always(Fault::None);
+    until("it is gone", || bed.cluster("edge").is_null());
+    until_equal(0.0, || operator.metric("agents"));
+    assert!(bed.deployment("edge").is_null());
+}
+
+#[test]
 fn a_refusal_whose_words_differ_each_time_does_not_wake_us_for_ever() {
     let bed = bed();
     let (proxy, count) = (Proxy::start(&bed.management.user("operator"), ""), Arc::new(AtomicUsize::new(0)));
