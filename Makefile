@@ -20,7 +20,9 @@ soak: export CRASH_POINTS ?= 1000
 soak: export HISTORIES ?= 500
 soak: export SOAK_MINUTES ?= 30
 soak: export OUTAGE_SECONDS ?= 60
+soak: export ROLLOUT_HISTORIES ?= 10000
 soak:
+	cargo test --locked --workspace --lib -- --nocapture rollout::tests::histories
 	$(WITH_TOOLS) cargo test --locked --workspace --test cluster -- --nocapture reliability::$(ONLY)
 
 # Needs `cargo install cargo-fuzz`. Our code has no unsafe block, so no sanitizer is used.

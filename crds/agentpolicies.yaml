@@ -32,13 +32,30 @@ spec:
     - jsonPath: .status.rollout.failed
       name: Failed
       type: integer
+    - jsonPath: .status.rollout.setAside
+      name: Aside
+      type: integer
+    - jsonPath: .spec.priority
+      name: Priority
+      priority: 1
+      type: integer
+    - jsonPath: .status.nextWindow
+      name: Next-Window
+      priority: 1
+      type: string
+    - jsonPath: .status.rollout.nextStep
+      name: Next-Step
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
         description: Defaults and rules for the agents of its workspace, or of all if it is in Fleet's system namespace.
         properties:
           spec:
-            description: Each field of a workspace's policy wins over the same field of the one in Fleet's system namespace.
+            description: |-
+              Each field is taken from the first policy that selects the Cluster and has it: the workspace's before those in
+              Fleet's system namespace, then by higher priority, then by name.
             properties:
               affinity:
                 description: For Clusters without agentAffinity.
@@ -542,6 +559,37 @@ spec:
                         type: array
                     type: object
                 type: object
+              clusterSelector:
+                description: The Clusters that the policy applies to. The default is all.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                    items:
+                      description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                    type: object
+                type: object
               env:
                 description: For Clusters without agentEnvVars.
                 items:
@@ -630,6 +678,20 @@ spec:
                 description: Holds every restart that is neither forced nor needed to bring a lost agent back.
                 nullable: true
                 type: boolean
+              image:
+                description: Pins the agent's image, whatever the fleet-controller ConfigMap names.
+                nullable: true
+                type: string
+              podTemplate:
+                description: A strategic merge patch for the agent's pod template, which is applied last.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              priority:
+                description: Of two policies in one namespace, the higher wins. The default is 0.
+                format: int32
+                nullable: true
+                type: integer
               removalTimeout:
                 description: How long a cluster that does not answer can delay that deletion. The default is 10m.
                 nullable: true
@@ -688,7 +750,7 @@ spec:
                     nullable: true
                     type: integer
                   first:
-                    description: Selects the Clusters that go first.
+                    description: Selects the Clusters that go first within their stage. The others pass one that is set aside.
                     nullable: true
                     properties:
                       matchExpressions:
@@ -725,6 +787,14 @@ spec:
                     minimum: 1.0
                     nullable: true
                     type: integer
+                  onFailure:
+                    description: What happens when more have failed than the budget allows. The default is Halt.
+                    enum:
+                    - Halt
+                    - RollBack
+                    - null
+                    nullable: true
+                    type: string
                   paused:
                     description: Starts no further cluster.
                     nullable: true
@@ -734,6 +804,51 @@ spec:
                     nullable: true
                     pattern: ^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$
                     type: string
+                  stages:
+                    description: Groups of Clusters that change in this order, before all others. Nobody passes an unfinished stage.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 63
+                          minLength: 1
+                          type: string
+                        selector:
+                          description: A Cluster belongs to the first stage that selects it.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                      required:
+                      - name
+                      - selector
+                      type: object
+                    maxItems: 50
+                    nullable: true
+                    type: array
                   timeout:
                     description: How long an agent has to check in after its change. The default is 10m.
                     nullable: true
@@ -764,13 +879,36 @@ spec:
                   type: object
                 nullable: true
                 type: array
+              windows:
+                description: Restarts of working agents begin only inside one of these. An empty list means at any time.
+                items:
+                  properties:
+                    duration:
+                      description: How long it stays open.
+                      pattern: ^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$
+                      type: string
+                    schedule:
+                      description: 'When the window opens, as five cron fields: "0 2 * * *".'
+                      maxLength: 200
+                      type: string
+                    timeZone:
+                      description: A name such as Europe/Berlin. The default is UTC.
+                      nullable: true
+                      type: string
+                  required:
+                  - duration
+                  - schedule
+                  type: object
+                maxItems: 50
+                nullable: true
+                type: array
             type: object
           status:
             nullable: true
             properties:
               conditions:
                 default: []
-                description: Accepted.
+                description: Accepted, and RolloutComplete if the policy has a rollout.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -802,6 +940,11 @@ spec:
                   - type
                   type: object
                 type: array
+              nextWindow:
+                description: When the next of the policy's windows opens.
+                format: date-time
+                nullable: true
+                type: string
               observedGeneration:
                 default: 0
                 format: int64
@@ -811,7 +954,7 @@ spec:
                 properties:
                   changing:
                     default: 0
-                    description: Changing or soaking.
+                    description: Changing, soaking or being rolled back.
                     format: int32
                     type: integer
                   failed:
@@ -824,21 +967,122 @@ spec:
                     items:
                       type: string
                     type: array
+                  failures:
+                    default: []
+                    description: The same, with their causes.
+                    items:
+                      properties:
+                        cause:
+                          default: ''
+                          type: string
+                        cluster:
+                          default: ''
+                          type: string
+                      type: object
+                    type: array
+                  nextStep:
+                    default: ''
+                    description: What happens next, or what is needed.
+                    type: string
                   phase:
                     default: ''
-                    description: Complete, Progressing, Paused or Halted.
+                    description: Complete, Progressing, Paused, Halted, RollingBack or RolledBack.
                     type: string
+                  rollback:
+                    nullable: true
+                    properties:
+                      remaining:
+                        default: 0
+                        description: Agents that are not back yet.
+                        format: int32
+                        type: integer
+                      returned:
+                        default: 0
+                        description: Agents that are back on what they last ran well with.
+                        format: int32
+                        type: integer
+                    type: object
                   setAside:
                     default: 0
-                    description: Offline, paused, held or invalid. These use no place and no budget.
+                    description: Offline, paused, held, invalid, or yet to check in. These use no place and no budget.
                     format: int32
                     type: integer
+                  setAsideClusters:
+                    default: []
+                    description: The first of those that are set aside.
+                    items:
+                      properties:
+                        cause:
+                          default: ''
+                          type: string
+                        cluster:
+                          default: ''
+                          type: string
+                      type: object
+                    type: array
+                  stages:
+                    default: []
+                    description: In order, and then all other Clusters. Empty if the policy has no stages.
+                    items:
+                      properties:
+                        changing:
+                          default: 0
+                          description: Changing, soaking or being rolled back.
+                          format: int32
+                          type: integer
+                        failed:
+                          default: 0
+                          format: int32
+                          type: integer
+                        finished:
+                          default: false
+                          type: boolean
+                        name:
+                          default: ''
+                          type: string
+                        setAside:
+                          default: 0
+                          description: Offline, paused, held, invalid, or yet to check in. These use no place and no budget.
+                          format: int32
+                          type: integer
+                        unfinishedClusters:
+                          default: []
+                          description: The first of the Clusters that keep it unfinished.
+                          items:
+                            properties:
+                              cause:
+                                default: ''
+                                type: string
+                              cluster:
+                                default: ''
+                                type: string
+                            type: object
+                          type: array
+                        updated:
+                          default: 0
+                          description: They have their settings, and have checked in with them.
+                          format: int32
+                          type: integer
+                        waiting:
+                          default: 0
+                          description: For a turn, a stage or a window.
+                          format: int32
+                          type: integer
+                      type: object
+                    type: array
+                  startedAt:
+                    description: When the first cluster had its turn. It is cleared when the rollout is complete.
+                    format: date-time
+                    nullable: true
+                    type: string
                   updated:
                     default: 0
+                    description: They have their settings, and have checked in with them.
                     format: int32
                     type: integer
                   waiting:
                     default: 0
+                    description: For a turn, a stage or a window.
                     format: int32
                     type: integer
                 type: object
@@ -847,9 +1091,6 @@ spec:
         - spec
         title: AgentPolicy
         type: object
-        x-kubernetes-validations:
-        - message: an AgentPolicy must be named default
-          rule: self.metadata.name == 'default'
     served: true
     storage: true
     subresources:

@@ -9,8 +9,9 @@ spec:
   env:
     - {name: HTTP_PROXY, value: "http://127.0.0.1:3128"}
   rollout:
-    first:
-      matchLabels: {ring: canary}
+    stages:
+      - {name: canary, selector: {matchLabels: {ring: canary}}}
     maxConcurrent: 10
     soak: 5m
     failureBudget: 2
+    onFailure: RollBack

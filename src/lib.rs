@@ -1,6 +1,7 @@
 //! Installs, registers and updates Rancher Fleet's agents. The product is the binary: this library
 //! has no public API but its entry point.
 
+mod absences;
 mod agent;
 mod api;
 mod cli;
@@ -12,6 +13,7 @@ mod kubernetes;
 mod limits;
 #[cfg(any(test, fuzzing))]
 pub mod parser_checks;
+mod policy;
 mod problem;
 mod registration;
 mod rollout;

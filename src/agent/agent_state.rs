@@ -12,6 +12,7 @@ use crate::{
 pub const UP_TO_DATE: &str = "UpToDate";
 pub const APPLYING: &str = "Applying";
 pub const MOVING: &str = "Moving";
+pub const MOVE_FAILED: &str = "MoveFailed";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum AgentState {
@@ -66,6 +67,14 @@ pub enum Hold {
     FleetUpgrade {
         until: Timestamp,
     },
+    /// The change has failed, and its policy rolls it back.
+    RolledBack,
+    /// None of its policy's windows is open.
+    Window {
+        until: Timestamp,
+    },
+    /// The agent would apply its Bundle whenever it is back, which may be outside its windows.
+    OutOfTouch,
     /// A policy paces this change, and it is not this cluster's turn.
     Rollout,
     /// A few agents try a new management URL, CA or TLS mode before the rest.
@@ -128,7 +137,7 @@ impl AgentState {
             Self::Paused => "Paused",
             Self::Moving { .. } => MOVING,
             Self::RolledBack => "RolledBack",
-            Self::MoveFailed => "MoveFailed",
+            Self::MoveFailed => MOVE_FAILED,
             Self::Held(Hold::RepairNotHelping { .. }) => "RepairNotHelping",
             Self::Held(_) => "Held",
             Self::Failed(problem) => problem.cause.name(),
@@ -190,8 +199,10 @@ impl Hold {
             Self::RepairNotHelping { until }
             | Self::RepairRate { until }
             | Self::FleetUpgrade { until }
+            | Self::Window { until }
             | Self::WorkInProgress { until } => Some(until),
             Self::RepairsOff | Self::UnknownVersion | Self::ByUser | Self::Rollout | Self::MoveTrial => None,
+            Self::RolledBack | Self::OutOfTouch => None,
         }
     }
 
@@ -212,6 +223,15 @@ impl Hold {
             Self::FleetUpgrade { .. } => format!(
                 "A restart is held until {until}, or until Fleet's Deployment and its agent image have the same version."
             ),
+            Self::RolledBack => {
+                "The rollout of this change has failed, so the agent keeps what it last ran well with. Correct the \
+                change, or edit the AgentPolicy to try it again."
+                    .into()
+            }
+            Self::Window { .. } => format!("A restart waits for the next window, which opens at {until}."),
+            Self::OutOfTouch => {
+                "A restart waits until the agent checks in, or it might begin outside the agent's windows.".into()
+            }
             Self::Rollout => {
                 "A restart waits for its turn in a paced rollout. The AgentPolicy's status shows its progress.".into()
             }

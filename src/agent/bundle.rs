@@ -117,12 +117,14 @@ fn is_equivalent(settings: &Settings, objects: &[Object], live: &LiveBundle) -> 
         && objects.iter().all(has)
 }
 
-/// The write that gives the Bundle these objects, if it needs one. `workspace_uid` is its owner's.
+/// The write that gives the Bundle these objects, if it needs one. `workspace_uid` is its owner's. The
+/// annotation goes along with a change.
 pub fn write(
     settings: &Settings,
     objects: &[Object],
     workspace_uid: &str,
     live: Option<&LiveBundle>,
+    annotation: Option<(&str, &str)>,
     now: Timestamp,
 ) -> Option<Write> {
     if live.is_some_and(|live| live.object.is_deleting() || is_equivalent(settings, objects, live)) {
@@ -134,6 +136,7 @@ pub fn write(
     let wanted = marks::in_owned_set(wanted, objectset::BUNDLE_SET, &owner);
     let Some(LiveBundle { object: live, .. }) = live else { return Some(Write::upsert(&wanted)) };
     let mut merged = marks::adopted(live, &wanted).with_annotation(CHANGED_AT, &time::format(now));
+    merged = annotation.into_iter().fold(merged, |merged, (key, text)| merged.with_annotation(key, text));
     json::merge(&mut merged.spec, &wanted.spec);
     // Fleet's controller writes the status all the time, and the fields above are ours alone, so
     // the UID is guard enough.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::{
-    agent_state::AgentState,
+    agent_state::{AgentState, Hold},
     health::ObservedHealth,
     inputs::{Fingerprint, Inputs},
     plan::Outcome,
@@ -50,19 +50,22 @@ impl Check {
             last.filter(|last| last.is_repeated_by(inputs, &outcome)).map_or(0, |last| last.repeats.saturating_add(1));
         let growing = |first, limit| Some(time::jittered(time::backoff(first, repeats, limit)));
         let left = |until: Timestamp| Some(time::until(until, now).unwrap_or_default());
+        let (Outcome { health, .. }, is_imported) = (&outcome, inputs.settings().is_imported);
         let delay = match outcome.state {
             AgentState::Failed(_) | AgentState::AwaitingDelivery => growing(FIRST_RETRY, LAST_RETRY),
             AgentState::AwaitingAgent { until } => growing(FIRST_RETRY, LAST_RETRY).min(left(until)),
             AgentState::Moving { until } => growing(POD_START, LAST_RETRY).min(left(until)),
             AgentState::AwaitingKubernetes => growing(Duration::from_millis(250), Duration::from_secs(30)),
-            AgentState::Held(hold) if !outcome.has_settings => hold.until().and_then(left),
-            _ if outcome.has_settings && inputs.pacing.has_turn && inputs.settings().is_imported => {
+            _ if inputs.is_on_trial() && is_imported && (outcome.has_settings || !outcome.is_well) => {
                 growing(Duration::from_millis(500), Duration::from_secs(30))
             }
-            _ if outcome.health.is_starting || outcome.health.is_registering => growing(POD_START, LAST_RETRY),
+            AgentState::Held(_) if !outcome.has_settings && outcome.interim.is_none() => None,
+            _ if health.is_starting || health.is_registering => growing(POD_START, LAST_RETRY),
+            _ if inputs.pacing.is_paced && is_imported && !health.is_proven => growing(FIRST_RETRY, LAST_RETRY),
             _ => None,
         };
-        let due = delay.into_iter().chain(interval(inputs)).min().and_then(|delay| instant.checked_add(delay));
+        let delay = delay.into_iter().chain(outcome.state.hold().and_then(Hold::until).and_then(left));
+        let due = delay.chain(interval(inputs)).min().and_then(|delay| instant.checked_add(delay));
         Self {
             outcome,
             fingerprint,
@@ -88,25 +91,25 @@ impl Check {
     /// Whether the outcome still stands.
     pub fn is_current(&mut self, inputs: &Inputs, instant: Instant) -> bool {
         self.follow_registration(inputs, instant);
-        let (old, new, has_turn) = (self.fingerprint, inputs.fingerprint(), inputs.pacing.has_turn);
-        let Outcome { state, health, has_leftovers, .. } = &self.outcome;
-        let awaits_change = has_turn || state.is_waiting();
-        let awaits_check_in =
-            *has_leftovers || health.is_registering || health.pod_trouble.is_some() || (has_turn && !health.is_proven);
+        let (old, new) = (self.fingerprint, inputs.fingerprint());
+        let Outcome { state, health, has_leftovers, is_well, .. } = &self.outcome;
+        let awaits_proof = (inputs.is_on_trial() || inputs.pacing.is_paced) && !is_well && state.problem().is_none();
+        let awaits_change = inputs.turn().is_some() || state.is_waiting() || awaits_proof;
+        let awaits_check_in = *has_leftovers || health.is_registering || health.pod_trouble.is_some() || awaits_proof;
         old.desired_and_sources == new.desired_and_sources
             && (old.pacing == new.pacing || !awaits_change)
-            && (old.last_seen >= new.last_seen || !awaits_check_in)
+            && (old.heard_at == new.heard_at || !awaits_check_in)
             && self.due.is_none_or(|due| due > instant)
     }
 
     /// The management cluster sees a new agent register, which says all that a check would.
     fn follow_registration(&mut self, inputs: &Inputs, instant: Instant) {
-        let Outcome { has_settings, health, has_leftovers, .. } = &mut self.outcome;
-        if !*has_settings || !health.is_registering || *has_leftovers || inputs.pacing.has_turn {
+        let Outcome { has_settings, health, has_leftovers, is_well, .. } = &mut self.outcome;
+        if !*has_settings || !health.is_registering || *has_leftovers || inputs.is_on_trial() {
             return;
         }
-        if inputs.last_seen > self.fingerprint.last_seen && inputs.record.has_credential_in_use {
-            *health = ObservedHealth::default();
+        if inputs.heard_at > self.fingerprint.heard_at && inputs.record.has_credential_in_use {
+            (*health, *is_well) = (ObservedHealth::proven(), true);
             self.due = interval(inputs).and_then(|interval| instant.checked_add(interval));
         } else if self.awaits_request && inputs.record.has_requests && health.pod_trouble.is_none() {
             // Its pod has started, which is what the next check was to find out.

@@ -12,9 +12,11 @@ use super::{
     workload,
 };
 use crate::{
+    api::Key,
     digest::Digest,
     fleet::{image, version::Feature},
     json,
+    policy::pod_template::PodTemplate,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,11 +25,26 @@ pub struct Described {
     pub value: String,
     pub source: Source,
     pub overridden: Vec<(Source, String)>,
+    /// One for each of those sources that is a policy, in their order.
+    policies: Vec<Key>,
+}
+
+impl Described {
+    /// Each source with its policy and its value. The one that wins is first.
+    pub fn candidates(&self) -> impl Iterator<Item = (Source, Option<&Key>, &str)> {
+        let (mut policies, others) = (self.policies.iter(), self.overridden.iter().map(|(at, value)| (*at, value)));
+        let all = [(self.source, &self.value)].into_iter().chain(others);
+        all.map(move |(source, value)| (source, source.is_policy().then(|| policies.next()).flatten(), value.as_str()))
+    }
+
+    pub fn policy(&self) -> Option<&Key> {
+        self.policies.first().filter(|_| self.source.is_policy())
+    }
 }
 
 fn entry<T>(field: Field, setting: &Sourced<T>, show: impl Fn(&T) -> String) -> Described {
     let overridden = setting.overridden.iter().map(|(source, value)| (*source, show(value))).collect();
-    Described { field, value: show(setting), source: setting.source, overridden }
+    Described { field, value: show(setting), source: setting.source, overridden, policies: Vec::new() }
 }
 
 fn plain<T: ToString>(field: Field, setting: &Sourced<T>) -> Described {
@@ -50,6 +67,13 @@ fn sorted<'a>(names: impl Iterator<Item = &'a str>) -> String {
 fn env_summary(env: &Value) -> String {
     let names = sorted(workload::variables(env).map(|(name, _)| name));
     if json::is_empty(env) { "none".to_owned() } else { format!("{names} ({})", Digest::of_json(&normalise::env(env))) }
+}
+
+/// The fields that it patches, with a digest for their values.
+fn patch_summary(patch: &Option<PodTemplate>) -> String {
+    let Some(PodTemplate(patch)) = patch else { return "none".to_owned() };
+    let fields = ["metadata", "spec"].iter().filter_map(|part| patch[part].as_object()).flat_map(|part| part.keys());
+    format!("{} ({})", or_none(sorted(fields.map(String::as_str))), Digest::of_json(patch))
 }
 
 /// The settings that have an effect on this agent.
@@ -76,7 +100,7 @@ fn setting(field: Field, s: &Settings) -> Option<Described> {
         Image => (true, plain(field, &s.image)),
         ImagePullPolicy => (true, entry(field, &s.pull_policy, pull_policy)),
         ImagePullSecrets => (
-            has(Feature::PullSecrets),
+            has(Feature::PullSecrets) || !s.pull_secrets.is_empty(),
             entry(field, &s.pull_secrets, |it| or_none(sorted(it.iter().map(String::as_str)))),
         ),
         CheckinInterval => (true, interval(&s.checkin_interval)),
@@ -104,9 +128,11 @@ fn setting(field: Field, s: &Settings) -> Option<Described> {
             }),
         ),
         PodDisruptionBudget => (s.is_imported, entry(field, &s.disruption_budget, |budget| compact(json!(budget)))),
+        Field::PodTemplate => (s.pod_template.is_some(), entry(field, &s.pod_template, patch_summary)),
         Part(_) => return None,
     };
-    applies.then_some(described)
+    let policies = s.policies.iter().filter(|(of, _)| *of == field).map(|(_, policy)| policy.clone());
+    applies.then(|| Described { policies: policies.collect(), ..described })
 }
 
 /// Changes whenever anything that the agent is given changes, and only then. FleetAgents store it.
@@ -114,4 +140,28 @@ pub fn digest(settings: &Settings, described: &[Described], labels: &BTreeMap<St
     let values: Vec<_> = described.iter().map(|setting| (setting.field.name(), &setting.value)).collect();
     let labels = settings.is_imported.then_some(labels);
     Digest::of_json(&json!([values, settings.scope(), labels, settings.copied_pull_secrets().len()]))
+}
+
+/// Digests of what sources other than the Cluster's spec say: of all settings, and of those of the workload alone.
+/// An edit of the spec changes neither, even if it overrides a value.
+pub fn shared_digests(settings: &Settings, described: &[Described]) -> [Digest; 2] {
+    use Field::*;
+    let shared = described.iter().filter_map(|setting| {
+        let is_shared = |(source, ..): &(Source, _, _)| ![Source::Cluster, Source::BuiltIn].contains(source);
+        let under_the_clusters = setting.candidates().find(is_shared).map(|(.., value)| value);
+        let value = match setting.field {
+            ClientId | RedeployAgentGeneration | Namespace | HostNetwork | PriorityClass | PodDisruptionBudget => None,
+            Tolerations | Resources | Env | ImagePullSecrets => under_the_clusters.filter(|value| *value != "none"),
+            Image | Affinity => under_the_clusters,
+            _ => Some(&*setting.value),
+        };
+        Some((setting.field, value?))
+    });
+    let (outside, inside): (Vec<_>, Vec<_>) = shared
+        .partition(|(field, _)| [ApiServerUrl, ApiServerCa, AgentTlsMode, GarbageCollectionInterval].contains(field));
+    let digest = |values: Vec<(Field, &str)>, more: &str| {
+        Digest::of_fields(&(values.into_iter().map(|(field, value)| (field.name(), value)).collect::<Vec<_>>(), more))
+    };
+    let of_workload = digest(inside, &settings.default_registry);
+    [digest(outside, &of_workload.to_string()), of_workload]
 }

@@ -40,6 +40,7 @@ pub enum Field {
     HostNetwork,
     PriorityClass,
     PodDisruptionBudget,
+    PodTemplate,
     /// Not a setting.
     Part(Part),
 }
@@ -66,7 +67,7 @@ pub enum Part {
     Containers,
     /// What an earlier change has left behind.
     Leftovers,
-    /// The way back from a management URL that did not work.
+    /// The way back from a management URL or a rollout that did not work.
     Rollback,
     /// Fleet's flag for a change that is not complete.
     AgentConfigChanged,

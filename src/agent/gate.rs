@@ -14,15 +14,16 @@ use crate::{api::Key, time};
 /// A Helm upgrade changes Fleet's objects within seconds. A longer difference is meant.
 const UPGRADE_WINDOW: Duration = Duration::from_mins(10);
 const LONGEST_REPAIR_BACKOFF: Duration = Duration::from_hours(6);
+const MOMENT: Duration = Duration::from_millis(100);
 const REPAIR_BURST: u32 = 5;
 
 /// `None` lets the change go. Without a `budget`, as for commands, repairs are not rationed.
 pub fn gate(inputs: &Inputs, diff: &Diff, budget: Option<&mut RepairBudget>, now: Timestamp) -> Option<Hold> {
-    let Pacing { are_repairs_off, is_held_by_user, upgrade_since, has_turn, is_busy, .. } = inputs.pacing;
+    let Pacing { are_repairs_off, is_held_by_user, upgrade_since, is_busy, .. } = inputs.pacing;
     let (is_repair, is_forced, is_lost) = (diff.is_repair(), diff.is_forced(), diff.restores_a_vital_part());
     // Neither a forced redeploy nor an agent that is down waits for anything but the rules for repairs.
     let can_wait = diff.would_restart && !is_forced && !is_lost;
-    let would_disturb = can_wait && diff.is_working;
+    let would_disturb = can_wait && diff.is_working && !diff.is_retreat();
     let is_damaged = is_repair || (is_lost && diff.was_installed && !is_forced);
 
     // The deadline counts from the first change that was held, also across a restart.
@@ -31,16 +32,41 @@ pub fn gate(inputs: &Inputs, diff: &Diff, budget: Option<&mut RepairBudget>, now
     let holds = [
         (are_repairs_off && is_damaged && !diff.has_begun).then_some(Hold::RepairsOff),
         repair_backoff(inputs, diff).filter(|_| is_repair && !inputs.record.is_underway),
-        (would_disturb && !is_repair && inputs.settings().unknown_version.is_some()).then_some(Hold::UnknownVersion),
-        (can_wait && is_held_by_user).then_some(Hold::ByUser),
-        upgrade.filter(|_| would_disturb),
-        (can_wait && inputs.awaits_turn()).then_some(Hold::Rollout),
-        (would_disturb && diff.is_shared_move && !has_turn).then_some(Hold::MoveTrial),
+        (would_disturb && !is_repair && inputs.interim.is_none() && inputs.settings().unknown_version.is_some())
+            .then_some(Hold::UnknownVersion),
+        upgrade.filter(|_| would_disturb && !is_held_by_user),
+        guard(inputs, diff, now).filter(|_| can_wait),
         (would_disturb && is_busy).then_some(Hold::WorkInProgress { until: work_deadline }),
     ];
     let hold = holds.into_iter().flatten().find(|hold| hold.until().is_none_or(|until| until > now));
     let is_rationed = hold.is_none() && is_repair && !diff.writes.is_empty() && !inputs.record.is_underway;
     hold.or(budget.and_then(|budget| budget.book(&inputs.settings().cluster, is_rationed, now)))
+}
+
+/// What users and rollouts say against restarting the agent now. Silence alone lifts none of it, as that may be the
+/// management cluster's fault.
+pub fn guard(inputs: &Inputs, diff: &Diff, now: Timestamp) -> Option<Hold> {
+    let (pacing, is_wanted) = (&inputs.pacing, inputs.interim.is_none());
+    // Holds and windows protect a working agent, so they keep no fix from one that is down.
+    let is_up = !is_down(inputs, diff);
+    let has_closed = inputs.record.open_until.is_some_and(|end| end <= now);
+    let closed_until = pacing.closed_until.max(has_closed.then_some(now));
+    let applies_it_later = inputs.is_frozen() || (inputs.sources.is_silent && !inputs.settings().is_imported);
+    let holds = [
+        (is_wanted && pacing.is_rolling_back && !inputs.is_settled()).then_some(Hold::RolledBack),
+        (is_up && pacing.is_held_by_user).then_some(Hold::ByUser),
+        (is_up && pacing.has_windows && applies_it_later).then_some(Hold::OutOfTouch),
+        // One that has opened or closed since the inputs were read is looked at again in a moment.
+        closed_until.filter(|_| is_up).map(|until| Hold::Window { until: until.max(time::after(now, MOMENT)) }),
+        (is_wanted && inputs.awaits_turn()).then_some(Hold::Rollout),
+        (diff.moves.contains(&true) && !pacing.has_turn && !pacing.is_released).then_some(Hold::MoveTrial),
+    ];
+    holds.into_iter().flatten().next().filter(|_| !diff.is_retreat())
+}
+
+pub fn is_down(inputs: &Inputs, diff: &Diff) -> bool {
+    let Pacing { has_failed_turn, has_not_returned, .. } = inputs.pacing;
+    diff.health.pod_trouble.is_some() || ((has_failed_turn || has_not_returned) && !diff.is_well)
 }
 
 /// The first two repairs of a kind are made at once. Each further one waits twice as long.

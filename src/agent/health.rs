@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::snapshot::{LiveAgent, is_ready};
-use crate::{problem::printable, time};
+use crate::problem::printable;
 
 /// The agent's first check-in comes this long after its start, however short the interval.
 const FIRST_CHECK_IN: Duration = Duration::from_secs(15);
@@ -43,9 +43,9 @@ impl Health {
     }
 }
 
-/// When an agent that was last heard from at `heard_at` counts as silent: after two missed check-ins.
-pub fn silent_at(heard_at: Timestamp, period: Duration) -> Timestamp {
-    time::after(heard_at, period.saturating_mul(2) + period.min(FIRST_CHECK_IN))
+/// For how long an agent may be unheard: two missed check-ins.
+pub fn patience(period: Duration) -> Duration {
+    period.saturating_mul(2).saturating_add(period.min(FIRST_CHECK_IN))
 }
 
 /// What a snapshot shows of the agent.
@@ -58,6 +58,17 @@ pub struct ObservedHealth {
     pub is_starting: bool,
     /// Only pods with the current settings run, and the agent has checked in since the newest began.
     pub is_proven: bool,
+    /// Set while an old pod may run beside the one that began at this time, so that a check-in may be either's.
+    pub overlap_since: Option<Timestamp>,
+    /// No container has started yet, though nothing is wrong, as while an image is pulled.
+    pub is_pending: bool,
+}
+
+impl ObservedHealth {
+    /// Of an agent that is known to work.
+    pub fn proven() -> Self {
+        Self { is_proven: true, ..Self::default() }
+    }
 }
 
 /// `is_silent` is `None` for an agent that has never checked in.
@@ -85,6 +96,16 @@ pub fn pod_trouble(agent: LiveAgent) -> Option<String> {
     let [reason, message] =
         agent.pods().filter(|pod| !is_ready(pod)).find_map(why_stuck).or(not_created)?.map(Option::unwrap_or_default);
     Some(printable(format!("{reason}: {message}").trim_end_matches([':', ' ']), 600))
+}
+
+/// For [`ObservedHealth::is_pending`].
+pub fn is_pending(agent: LiveAgent) -> bool {
+    let is_being_created = |pod: &Pod| {
+        let status = pod.status.clone().unwrap_or_default();
+        let first = status.init_container_statuses.into_iter().chain(status.container_statuses).flatten().next();
+        first.is_some_and(|it| it.restart_count == 0 && it.state.is_some_and(|state| state.waiting.is_some()))
+    };
+    agent.pods().next().is_some() && agent.pods().all(is_being_created) && pod_trouble(agent).is_none()
 }
 
 /// A reason and a message.

@@ -15,28 +15,43 @@ use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
 use super::{
+    agent_state::{ChangeKind, Hold},
     describe::{self, Described},
     given::Given,
     health,
     settings::Settings,
 };
 use crate::{
+    absences::Absences,
     api::{
         bundle::Delivery,
         cluster::ClusterStatus,
-        fleet_agent::{Evidence, Turn},
+        fleet_agent::{Evidence, Phase, Turn},
         summary::FleetAgentSummary,
     },
     digest::Digest,
+    time,
 };
 
 pub struct Inputs {
     pub desired: Desired,
     pub sources: Sources,
     pub pacing: Pacing,
-    /// The agent's last check-in, by its own clock.
-    pub last_seen: Option<Timestamp>,
+    /// The agent's last check-in, by the management cluster's clock.
+    pub heard_at: Option<Timestamp>,
     pub record: Record,
+    /// It follows from the above and the snapshot.
+    pub interim: Option<Box<Interim>>,
+}
+
+/// What the agent is given [while the wanted settings wait](super::interim).
+pub struct Interim {
+    pub settings: Settings,
+    /// Why they wait, what they would do, and which of the management URL, CA and TLS mode they would change.
+    pub hold: Hold,
+    pub pending: ChangeKind,
+    pub moves: [bool; 3],
+    pub is_rollback: bool,
 }
 
 /// What the agent is to be given.
@@ -49,6 +64,10 @@ pub struct Desired {
     pub server: Option<Digest>,
     /// Changes whenever the agent must get something else, or is somewhere else. A respelling does not change it.
     pub digest: Digest,
+    /// Of all that does not come from the Cluster's spec. A rollout paces changes of this.
+    pub change: Digest,
+    /// Of the part of that which decides the workload. Clusters of one group have the same.
+    pub group: Digest,
     /// What the agent will have had, once it has these.
     pub given: Given,
 }
@@ -89,10 +108,18 @@ pub struct Pacing {
     pub is_held_by_user: bool,
     /// Since when Fleet's Deployment and its agent image have differed in version.
     pub upgrade_since: Option<Timestamp>,
-    /// Under a paced rollout, a digest of what a Cluster with no settings of its own would get.
-    pub shared: Option<Digest>,
-    /// It has a [turn](Inputs::turn).
+    pub has_windows: bool,
+    /// When the next window opens, while none is open.
+    pub closed_until: Option<Timestamp>,
+    /// A policy gives it `rollout`.
+    pub is_paced: bool,
+    /// Its [turn](Inputs::turn) is for the wanted change, which it is to make or to roll back.
     pub has_turn: bool,
+    pub is_rolling_back: bool,
+    /// Its turn, for whichever change, has failed or follows one that has.
+    pub has_failed_turn: bool,
+    /// It has not checked in since we last restarted it, for as long as makes an agent silent.
+    pub has_not_returned: bool,
     pub has_soaked: bool,
     /// It is offline, and may change without a turn.
     pub is_released: bool,
@@ -116,8 +143,14 @@ pub struct Record {
     pub is_underway: bool,
     /// When work in progress stops holding the change.
     pub work_deadline: Option<Timestamp>,
-    /// The last check-in, free of the error of the agent's clock where we know better.
-    pub heard_at: Option<Timestamp>,
+    /// When the window that is open closes.
+    pub open_until: Option<Timestamp>,
+    pub absences: Absences,
+    /// No absence of ours explains the time since the last check-in: it was found silent, or is new to us.
+    pub is_without_excuse: bool,
+    pub doubt: Option<Doubt>,
+    /// When a check last found the agent's pod [pending](super::health::ObservedHealth::is_pending).
+    pub pending_at: Option<Timestamp>,
     /// A digest of the registration that was granted last.
     pub registration: Option<Digest>,
     pub has_requests: bool,
@@ -126,18 +159,28 @@ pub struct Record {
     pub is_applying: bool,
 }
 
+/// A check-in that may be an old pod's, or older than it seems.
+#[derive(Clone, Copy, Debug)]
+pub struct Doubt {
+    pub heard_at: Timestamp,
+    /// It proves nothing about what began then or later.
+    pub about: Timestamp,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint {
     pub desired_and_sources: u64,
     pub pacing: u64,
-    pub last_seen: Option<Timestamp>,
+    pub heard_at: Option<Timestamp>,
 }
 
 impl Desired {
     pub fn new(settings: Settings, pull_secrets: Vec<Secret>, server: Option<Digest>) -> Self {
         let described = describe::describe(&settings);
         let given = Given::of(&settings, &described, &pull_secrets, server);
-        let mut desired = Self { settings, described, pull_secrets, server, digest: Digest::default(), given };
+        let [change, group] = describe::shared_digests(&settings, &described);
+        let digest = Digest::default();
+        let mut desired = Self { settings, described, pull_secrets, server, digest, change, group, given };
         desired.digest = desired.digest_with(&desired.settings.labels);
         desired
     }
@@ -150,20 +193,31 @@ impl Desired {
     }
 }
 
+impl Pacing {
+    pub fn set_turn(&mut self, desired: &Desired, turn: Option<&Turn>) {
+        // Turns of the first release name all settings.
+        let is_wanted = |target: Digest| [desired.change, desired.digest].contains(&target);
+        let current = turn.filter(|turn| Digest::parse(&turn.target).is_some_and(is_wanted));
+        self.is_rolling_back = current.is_some_and(|turn| turn.phase.is_rollback());
+        self.has_turn = current.is_some() && !self.is_rolling_back;
+        self.has_failed_turn = turn.is_some_and(|turn| turn.phase == Phase::Failed || turn.fix);
+    }
+}
+
 impl Hash for Desired {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.digest, self.settings.unknown_version.is_some()).hash(state);
+        (self.digest, self.change, self.settings.unknown_version.is_some()).hash(state);
     }
 }
 
 impl Inputs {
     pub fn fingerprint(&self) -> Fingerprint {
-        let Self { desired, sources, pacing, last_seen, record: _ } = self;
+        let Self { desired, sources, pacing, heard_at, record: _, interim: _ } = self;
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         Fingerprint {
             desired_and_sources: hasher.hash_one((desired, sources)),
             pacing: hasher.hash_one(pacing),
-            last_seen: *last_seen,
+            heard_at: *heard_at,
         }
     }
 
@@ -176,10 +230,38 @@ impl Inputs {
         self.record.report.applied_digest == Some(self.desired.digest)
     }
 
-    /// Whether the agent has yet to be given the settings that it shares with a paced workspace.
+    /// Whether the agent has yet to be given the settings that a policy paces.
     pub fn awaits_turn(&self) -> bool {
-        let Pacing { shared, has_turn, is_released, .. } = self.pacing;
-        shared.is_some() && !self.is_settled() && self.record.report.shared != shared && !has_turn && !is_released
+        let Pacing { is_paced, has_turn, is_released, .. } = self.pacing;
+        is_paced && !self.has_had_the_change() && !has_turn && !is_released
+    }
+
+    /// Whether anything that the agent has not had comes from its Cluster's own spec.
+    pub fn has_had_the_change(&self) -> bool {
+        self.is_settled() || self.record.report.shared == Some(self.desired.change)
+    }
+
+    /// Whether a rollout waits to hear how the agent does.
+    pub fn is_on_trial(&self) -> bool {
+        self.turn().is_some_and(|turn| turn.phase != Phase::RolledBack)
+    }
+
+    /// Whether the last change that the agent was given has not ended with its success.
+    pub fn follows_an_unproven_change(&self) -> bool {
+        self.turn().is_some_and(|turn| turn.fix || !self.pacing.has_turn)
+    }
+
+    pub fn is_being_returned(&self) -> bool {
+        self.interim.as_ref().is_some_and(|interim| interim.is_rollback)
+    }
+
+    /// Whether a check-in that we can trust has come after that time.
+    pub fn has_checked_in_after(&self, time: Timestamp) -> bool {
+        self.heard_at > Some(time) && !self.is_in_doubt_about(time)
+    }
+
+    pub fn is_in_doubt_about(&self, time: Timestamp) -> bool {
+        self.record.doubt.is_some_and(|doubt| Some(doubt.heard_at) >= self.heard_at && doubt.about <= time)
     }
 
     /// Whether new content cannot reach the agent through its Bundle.
@@ -193,12 +275,27 @@ impl Inputs {
 
     /// An agent keeps a longer interval until it has the shorter one, and has checked in since.
     pub fn checkin_period(&self) -> Duration {
-        let (wanted, Record { report, heard_at, .. }) = (self.settings().checkin_period(), &self.record);
-        if self.is_settled() && *heard_at > report.changed_at { wanted } else { wanted.max(report.checkin_period) }
+        let (wanted, report) = (self.settings().checkin_period(), &self.record.report);
+        if self.is_settled() && self.heard_at > report.changed_at { wanted } else { wanted.max(report.checkin_period) }
+    }
+
+    pub fn judge_silence(&mut self, now: Timestamp) {
+        self.sources.is_silent = self.silent_at().is_some_and(|time| time <= now);
+        self.pacing.has_not_returned = self.sources.is_silent && self.overdue_at().is_some_and(|time| time <= now);
     }
 
     /// When the agent will count as silent. `None` if it has never checked in.
     pub fn silent_at(&self) -> Option<Timestamp> {
-        Some(health::silent_at(self.record.heard_at?, self.checkin_period()))
+        let (heard_at, patience) = (self.heard_at?, health::patience(self.checkin_period()));
+        Some(match self.record.is_without_excuse {
+            true => time::after(heard_at, patience),
+            false => self.record.absences.after(heard_at, patience),
+        })
+    }
+
+    /// When it will count as [not having returned](Pacing::has_not_returned), unless it has.
+    pub fn overdue_at(&self) -> Option<Timestamp> {
+        let restarted_at = self.record.report.restarted_at.filter(|at| self.heard_at <= Some(*at))?;
+        Some(time::after(restarted_at, health::patience(self.checkin_period())))
     }
 }

@@ -53,10 +53,15 @@ impl Installation<'_> {
         if version.is_supported() {
             return Ok(version);
         }
-        let (oldest, newest) = (Version::OLDEST.minor(), Version::NEWEST);
-        let fault = format!("the agent image is Fleet {}, but this operator knows {oldest} to {newest}", *version);
+        let fault = format!("the agent image {}", version.unsupported());
         let remedy = "Upgrade the operator, or choose a manifest with --fleet-version.";
         Err(Problem::new(Cause::UnsupportedVersion, self.config_map(), fault, remedy))
+    }
+
+    /// By Fleet's Deployment, or else by the agent image that goes with it.
+    pub fn controller_version(&self) -> Option<Version> {
+        let of_agents = || self.forced_version.or_else(|| Version::of_image(&self.image().ok()?));
+        self.controller.and_then(FleetController::version).or_else(of_agents)
     }
 
     /// Set if the ConfigMap is valid but for its version.

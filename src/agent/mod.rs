@@ -17,9 +17,11 @@ pub mod hand_back;
 pub mod health;
 pub mod inputs;
 pub mod installation;
+pub mod interim;
 pub mod kubeconfig_rules;
 pub mod ownership;
 pub mod plan;
+pub mod previous;
 pub mod probe_pod;
 pub mod rancher;
 pub mod render;
@@ -32,4 +34,4 @@ pub mod unknown_version;
 pub mod workload;
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

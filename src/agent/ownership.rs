@@ -42,7 +42,7 @@ pub struct Claim<'a> {
     pub is_settled: bool,
     /// A change of ours has begun, and has not been seen to end.
     pub is_changing: bool,
-    /// The agent's last check-in here, by its own cluster's clock.
+    /// The agent's last check-in here, as its own cluster's clock would show it.
     pub last_seen: Option<Timestamp>,
     /// An earlier check found the agent taken.
     pub taken_over: Option<&'a TakenOver>,

@@ -11,15 +11,16 @@ use serde_json::{Value, json};
 use super::{
     agent_state::{AgentState, ChangeKind, Hold},
     diff::{Diff, Phase},
+    gate,
     health::ObservedHealth,
-    inputs::Inputs,
+    inputs::{Inputs, Interim},
     probe_pod,
     snapshot::{self, LiveAgent, Snapshot},
     workload::Workload,
 };
 use crate::{
     api::{Kind, Verb, Write},
-    fleet::names,
+    fleet::{names, version::Version},
     problem::Problem,
 };
 
@@ -55,13 +56,30 @@ pub struct Outcome {
     pub has_settings: bool,
     /// Something will be removed once the agent has checked in.
     pub has_leftovers: bool,
-    /// The change follows a new management endpoint that the whole fleet shares.
-    pub is_shared_move: bool,
+    /// As in the [`Diff`], but for the writes that have been made.
+    pub is_well: bool,
+    pub is_down: bool,
+    /// Which of the management URL, the CA and the TLS mode the change that has not been made gives a new value.
+    pub moves: [bool; 3],
+    /// That change would replace the pod template.
+    pub changes_pod: bool,
+    /// The agent has tried the wanted management endpoint, and has not arrived.
+    pub has_failed_to_move: bool,
+    /// Set if it is given [other settings](super::interim) than the wanted ones.
+    pub interim: Option<InterimOutcome>,
     /// The agent has been redeployed for its generation, whatever else still waits.
     pub serves_generation: bool,
     /// The change that has not been made.
     pub pending: ChangeKind,
     pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct InterimOutcome {
+    /// It has been given all of them.
+    pub is_complete: bool,
+    /// In a rollback, the image and the version that it returns to.
+    pub returns_to: Option<Box<(String, Version)>>,
 }
 
 impl Outcome {
@@ -70,17 +88,40 @@ impl Outcome {
     }
 
     pub fn up_to_date() -> Self {
-        Self { has_settings: true, ..Self::default() }
+        Self { has_settings: true, health: ObservedHealth::proven(), is_well: true, ..Self::default() }
     }
 }
 
 pub fn plan(inputs: &Inputs, snapshot: &Snapshot, diff: &Diff, hold: Option<Hold>) -> Plan {
-    let (health, is_shared_move, notes) = (diff.health.clone(), diff.is_shared_move, diff.notes.clone());
-    let outcome = Outcome { health, is_shared_move, notes, pending: diff.kind(), ..Outcome::default() };
+    let mut plan = plan_for_the_diff(inputs, snapshot, diff, hold);
+    if let Some(Interim { settings, hold, pending, moves, is_rollback }) = inputs.interim.as_deref() {
+        let (outcome, returns_to) = (&mut plan.outcome, (settings.image.value.clone(), *settings.version));
+        let is_complete = std::mem::take(&mut outcome.has_settings);
+        outcome.interim = Some(InterimOutcome { is_complete, returns_to: is_rollback.then(|| returns_to.into()) });
+        (outcome.pending, outcome.moves, outcome.changes_pod) = (*pending, *moves, *pending == ChangeKind::Rollout);
+        if outcome.state == AgentState::UpToDate {
+            outcome.state = AgentState::Held(*hold);
+        }
+    }
+    plan
+}
+
+fn plan_for_the_diff(inputs: &Inputs, snapshot: &Snapshot, diff: &Diff, hold: Option<Hold>) -> Plan {
+    let outcome = Outcome {
+        health: diff.health.clone(),
+        is_well: diff.is_well,
+        is_down: gate::is_down(inputs, diff),
+        moves: diff.moves,
+        changes_pod: diff.has(ChangeKind::Rollout),
+        has_failed_to_move: matches!(diff.endpoint_wait, Some(AgentState::RolledBack | AgentState::MoveFailed)),
+        pending: diff.kind(),
+        notes: diff.notes.clone(),
+        ..Outcome::default()
+    };
     if let Some(hold) = hold {
         // A frozen Cluster could not use a turn, and would later apply its Bundle without one.
-        let state =
-            if hold == Hold::Rollout && inputs.is_frozen() { AgentState::Paused } else { AgentState::Held(hold) };
+        let is_paused = matches!(hold, Hold::Rollout | Hold::OutOfTouch) && inputs.is_frozen();
+        let state = if is_paused { AgentState::Paused } else { AgentState::Held(hold) };
         let has_settings = hold == Hold::RepairsOff && diff.is_only_damage() && !diff.restores_a_vital_part();
         return Plan { outcome: Outcome { state, has_settings, ..outcome }, ..Plan::default() };
     }
@@ -106,6 +147,7 @@ pub fn plan(inputs: &Inputs, snapshot: &Snapshot, diff: &Diff, hold: Option<Hold
 fn expected(diff: &Diff, mut outcome: Outcome, is_downstream: bool) -> Outcome {
     let (health, restarts) = (&mut outcome.health, diff.kind() >= ChangeKind::Restart);
     health.is_proven &= !restarts;
+    outcome.is_well &= !restarts;
     health.is_registering |= diff.has(ChangeKind::Reregister) && !diff.writes.is_empty();
     if restarts && diff.wait.is_none() && is_downstream {
         (health.pod_trouble, health.is_starting) = (None, true);

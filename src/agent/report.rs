@@ -45,6 +45,13 @@ pub struct Report {
     pub is_underway: bool,
     /// `None` unless the agent has its settings.
     pub applied: Option<Applied>,
+    /// In a rollback, the image and the version that replace those of the last applied settings.
+    pub returned: Option<(String, String)>,
+}
+
+/// Stands for the settings of an agent that is rolled back. No wanted ones have it, so the change is still pending.
+fn returned_digest(image: &str) -> Digest {
+    Digest::of(format!("rolled back to {image}"))
 }
 
 pub fn report(inputs: &Inputs, outcome: &Outcome) -> Report {
@@ -66,6 +73,7 @@ pub fn report(inputs: &Inputs, outcome: &Outcome) -> Report {
         name: setting.field.name().to_owned(),
         value: printable(&setting.value, MAX_VALUE_BYTES),
         source: setting.source.name().to_owned(),
+        policy: setting.policy().map(ToString::to_string),
     };
     let details = Details {
         settings: described.iter().map(setting).collect(),
@@ -82,7 +90,7 @@ pub fn report(inputs: &Inputs, outcome: &Outcome) -> Report {
         api_server_url: endpoint.0,
         api_server_ca: endpoint.1,
         registration: registration.map(|digest| digest.to_string()),
-        shared: inputs.pacing.shared.map(|digest| digest.to_string()),
+        shared: inputs.pacing.is_paced.then(|| inputs.desired.change.to_string()),
         checkin_seconds: inputs.checkin_period().as_secs().try_into().unwrap_or_default(),
         sources: chosen.map(|setting| (setting.name.clone(), setting.source.clone())).collect(),
     });
@@ -90,13 +98,15 @@ pub fn report(inputs: &Inputs, outcome: &Outcome) -> Report {
     let has_all_it_can = matches!(outcome.state, AgentState::UpToDate | AgentState::Held(Hold::UnknownVersion));
     let unknown_version = settings.unknown_version.clone().filter(|_| has_all_it_can);
     let is_unreachable = outcome.state.problem().is_some_and(|problem| problem.cause == Cause::Unreachable);
-    let is_silent = inputs.last_seen.map(|_| inputs.sources.is_silent);
+    let is_silent = inputs.heard_at.map(|_| inputs.sources.is_silent);
+    let returns_to = outcome.interim.as_ref().and_then(|interim| interim.returns_to.as_deref());
     Report {
         state: unknown_version.map_or_else(|| outcome.state.clone(), AgentState::Failed),
         health: Some(health::assess(&outcome.health, is_unreachable, is_silent)),
         details: Some(details),
         is_underway: inputs.record.is_underway,
         applied,
+        returned: returns_to.map(|(image, version)| (printable(image, MAX_VALUE_BYTES), version.to_string())),
     }
 }
 
@@ -127,6 +137,7 @@ impl Report {
     pub fn is_detailed_in(&self, stored: &FleetAgentSummary) -> bool {
         self.details.as_ref().is_none_or(|details| stored.details == Digest::of_fields(details))
             && self.applied.as_ref().is_none_or(|applied| stored.applied == Digest::of_fields(applied))
+            && self.returned.as_ref().is_none_or(|(image, _)| stored.applied_digest == Some(returned_digest(image)))
     }
 
     /// Each keeps its `lastTransitionTime` from `stored` while its status stays the same.
@@ -160,6 +171,10 @@ impl Report {
         let details = self.details.clone().unwrap_or_else(|| old.details.clone());
         let mut before = old.applied.clone();
         before.iter_mut().filter(|_| self.is_underway).for_each(|applied| applied.digest.clear());
+        if let Some((image, version)) = self.returned.clone() {
+            let digest = returned_digest(&image).to_string();
+            before = Some(Applied { digest, image, version, shared: None, ..before.unwrap_or_default() });
+        }
         let held = |hold: Hold| Held { reason: <&str>::from(hold).to_owned(), until: hold.until().map(Time) };
         let new_changes = changes.iter().rev().map(|change| with_past(change, old, &details.settings));
         FleetAgentStatus {

@@ -5,15 +5,15 @@ use serde_json::{Value, json};
 
 use super::{
     endpoint::{self, Endpoint},
+    field::Field,
     installation::Installation,
-    rancher,
+    rancher, render,
     settings::{Settings, Source, Sourced, text},
     unknown_version::{KnownImage, known_version},
 };
 use crate::{
     api::{
-        Cluster, Kind,
-        agent_policy::{PolicySet, Rules},
+        Cluster, Key, Kind,
         cluster::{Budget, ClusterSpec},
     },
     fleet::{
@@ -22,6 +22,7 @@ use crate::{
         image, names,
         version::{Feature, Version},
     },
+    policy::{Policy, PolicySet, Rules},
     problem::{Cause, Problem},
 };
 
@@ -44,6 +45,34 @@ impl<'a> Origins<'a> {
     pub fn new(installation: Installation<'a>, cluster: &'a Cluster, policies: &'a PolicySet) -> Self {
         Self { installation, cluster, policies, secret: None, expects_secret: false, known_image: None }
     }
+
+    /// What the policies say of one setting, as candidates for [`Sourced::first`].
+    fn by_policy<T>(self, pick: fn(&Rules) -> Option<T>) -> impl Iterator<Item = (Source, Option<T>)> {
+        self.policies.each(pick).map(move |(policy, value)| {
+            match policy.key.namespace() == self.cluster.key.namespace() {
+                true => (Source::WorkspacePolicy, Some(value)),
+                false => (Source::FleetPolicy, Some(value)),
+            }
+        })
+    }
+
+    fn policy_names(self) -> Vec<(Field, Key)> {
+        type Has = fn(&Rules) -> bool;
+        let fields: [(&[Field], Has); 7] = [
+            (&[Field::Tolerations], |it| it.tolerations.is_some()),
+            (&[Field::Affinity], |it| it.affinity.is_some()),
+            (&[Field::Resources], |it| it.resources.is_some()),
+            (&[Field::Env], |it| it.env.is_some()),
+            (&[Field::Hardened, Field::SecurityContext], |it| it.hardened.is_some()),
+            (&[Field::Image, Field::FleetVersion], |it| it.image.is_some()),
+            (&[Field::PodTemplate], |it| it.pod_template.is_some()),
+        ];
+        let policies = |has: Has| self.policies.each(move |rules| has(rules).then_some(())).map(|(it, ())| &it.key);
+        let names = |(fields, has): (&'static [Field], Has)| {
+            policies(has).flat_map(move |key| fields.iter().map(move |field| (*field, key.clone())))
+        };
+        fields.into_iter().flat_map(names).collect()
+    }
 }
 
 pub fn resolve(origins: Origins) -> Result<Settings, Problem> {
@@ -51,12 +80,10 @@ pub fn resolve(origins: Origins) -> Result<Settings, Problem> {
     let config = installation.config;
     let spec = cluster.spec().map_err(|fault| invalid_cluster(cluster, fault))?;
     let scheduling = spec.agent_scheduling_customization.clone().unwrap_or_default();
-    let policy_sources = [Source::WorkspacePolicy, Source::FleetPolicy];
     let own_or_policy = |own: &Option<Value>, pick: fn(&Rules) -> Option<Value>, built_in| {
-        let defaults = policy_sources.into_iter().zip(origins.policies.each(pick));
-        Sourced::first([(Source::Cluster, own.clone())].into_iter().chain(defaults), built_in)
+        Sourced::first([(Source::Cluster, own.clone())].into_iter().chain(origins.by_policy(pick)), built_in)
     };
-    let is_hardened = Sourced::first(policy_sources.into_iter().zip(origins.policies.each(|it| it.hardened)), false);
+    let is_hardened = Sourced::first(origins.by_policy(|it| it.hardened), false);
     let own_text = |own: &str, built_in: &str| Sourced::first([(Source::Cluster, text(own))], built_in.into());
     let configured = |value: &str| Sourced::first([(Source::ConfigMap, text(value))], String::new());
     let interval = |value| Sourced::first([(Source::ConfigMap, value)], GoDuration::ZERO);
@@ -78,8 +105,9 @@ pub fn resolve(origins: Origins) -> Result<Settings, Problem> {
         tls_mode: installation.tls_mode()?,
         namespace: own_text(&spec.agent_namespace, installation.system_namespace),
         image,
+        default_registry: config.system_default_registry.clone(),
         pull_policy: configured(&config.agent_image_pull_policy),
-        pull_secrets: pull_secrets(&spec, config, *version),
+        pull_secrets: pull_secrets(&spec, config, installation.version().map_or(*version, |fleets| *fleets)),
         checkin_interval: interval(config.checkin_interval),
         garbage_collection_interval: interval(config.garbage_collection_interval),
         bundle_deployment_workers: configured(&config.bundle_deployment_workers),
@@ -104,7 +132,10 @@ pub fn resolve(origins: Origins) -> Result<Settings, Problem> {
         host_network: Sourced::first([(Source::Cluster, spec.host_network)], false),
         priority_class: Sourced::first([(Source::Cluster, scheduling.priority_class.map(Some))], None),
         disruption_budget: Sourced::first([(Source::Cluster, budget.map(Some))], None),
+        pod_template: Sourced::first(origins.by_policy(|it| it.pod_template.clone().map(Some)), None),
+        kept_workload: None,
         version,
+        policies: origins.policy_names(),
         notes: Vec::new(),
         unknown_version: installation.unknown_version(),
     };
@@ -155,6 +186,10 @@ fn management_endpoint(origins: Origins) -> Result<(Sourced<String>, Sourced<Str
 }
 
 fn image_and_version(origins: Origins, registry: &str) -> Result<(Sourced<String>, Sourced<Version>), Problem> {
+    if let Some((policy, _)) = origins.policies.each(|rules| rules.image.as_ref()).next() {
+        policy.check_pin(origins.installation.controller_version())?;
+        return Ok(pinned(origins, registry));
+    }
     let (installation, configured) = (origins.installation, origins.installation.image()?);
     let unknown = match installation.version() {
         Ok(version) => return Ok((in_private_registry(configured, installation.config, registry), version)),
@@ -172,14 +207,27 @@ fn image_and_version(origins: Origins, registry: &str) -> Result<(Sourced<String
     }
 }
 
+/// The version follows the pinned tag. One that names none is taken to be of Fleet's own version.
+fn pinned(origins: Origins, registry: &str) -> (Sourced<String>, Sourced<Version>) {
+    let installation = origins.installation;
+    let configured = installation.image().ok().map(|image| (image.source, Some(image.value)));
+    let image = Sourced::first(origins.by_policy(|it| it.image.clone()).chain(configured), String::new());
+    let fleets = installation.version().ok().map(|version| (version.source, Some(version.value)));
+    let version =
+        Sourced::first([(image.source, Version::of_image(&image))].into_iter().chain(fleets), Version::NEWEST);
+    (in_private_registry(image, installation.config, registry), version)
+}
+
 fn in_private_registry(image: Sourced<String>, config: &Config, registry: &str) -> Sourced<String> {
     let moved = image::with_private_registry(&image, &config.system_default_registry, registry);
     if moved == *image {
         return image;
     }
-    Sourced::first([(Source::Cluster, Some(moved)), (image.source, Some(image.value))], String::new())
+    let overridden = [(image.source, image.value)].into_iter().chain(image.overridden).collect();
+    Sourced { value: moved, source: Source::Cluster, overridden }
 }
 
+/// `version` is Fleet's own, because a pinned agent needs the Secrets as much as any.
 fn pull_secrets(spec: &ClusterSpec, config: &Config, version: Version) -> Sourced<Vec<String>> {
     let own = spec.agent_pull_secrets.as_ref();
     let candidates = [
@@ -224,6 +272,9 @@ fn validate(settings: &Settings, origins: Origins) -> Result<(), Problem> {
             "spec.agentSchedulingCustomization.priorityClass.preemptionPolicy must be Never or PreemptLowerPriority",
         );
     }
+    if let Some((policy, patch)) = origins.policies.each(|rules| rules.pod_template.as_ref()).next() {
+        patch.check(&render::workload::template(settings)).map_err(|fault| Policy::invalid(&policy.key, &fault))?;
+    }
     let is_unusable = |name: &&String| !names::is_dns_subdomain(name) || names::AGENT_SECRETS.contains(&name.as_str());
     match settings.copied_pull_secrets().iter().find(is_unusable) {
         Some(name) => Err(origins.installation.invalid_config(&format!("imagePullSecrets cannot name {name:?}"))),
@@ -240,6 +291,10 @@ fn notes(settings: &Settings, config: &Config) -> Vec<String> {
             "The image tag names no Fleet version, so the agent has the manifest of {}. --fleet-version chooses another.",
             Version::NEWEST
         ));
+    }
+    let is_pinned = settings.policies.iter().any(|(field, _)| *field == Field::Image);
+    if is_pinned && !settings.version.source.is_policy() {
+        notes.push(format!("The pinned tag names no Fleet version, so it is taken to be {}.", *settings.version));
     }
     let names_other_objects = settings.priority_class.is_some() || !settings.pull_secrets.is_empty();
     if !settings.is_imported && (names_other_objects || settings.disruption_budget.is_some()) {

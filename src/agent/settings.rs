@@ -6,14 +6,17 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudgetSpec;
 use serde_json::Value;
 
 use super::{
-    endpoint::{Endpoint, TlsMode, ca_digest},
+    endpoint::{Endpoint, TlsMode, ca_digest, normalised_url},
+    field::Field,
     state::Move,
-    workload,
+    workload::{self, Workload},
 };
 use crate::{
     api::{Key, cluster::Priority},
     digest::Digest,
     fleet::{duration::GoDuration, version::Version},
+    json::JsonExt,
+    policy::pod_template::PodTemplate,
     problem::Problem,
 };
 
@@ -26,9 +29,9 @@ pub enum Source {
     Cluster,
     /// The kubeconfig Secret.
     Secret,
-    /// The AgentPolicy of the Cluster's workspace.
+    /// An AgentPolicy of the Cluster's workspace.
     WorkspacePolicy,
-    /// The AgentPolicy of the system namespace.
+    /// An AgentPolicy of the system namespace.
     FleetPolicy,
     ConfigMap,
     /// Our own flags and variables.
@@ -44,6 +47,10 @@ pub enum Source {
 impl Source {
     pub fn name(self) -> &'static str {
         self.into()
+    }
+
+    pub fn is_policy(self) -> bool {
+        matches!(self, Self::WorkspacePolicy | Self::FleetPolicy)
     }
 }
 
@@ -92,6 +99,8 @@ pub struct Settings {
     pub namespace: Sourced<String>,
     pub version: Sourced<Version>,
     pub image: Sourced<String>,
+    /// The registry that a Cluster's `privateRepoURL` replaces.
+    pub default_registry: String,
     pub pull_policy: Sourced<String>,
     pub pull_secrets: Sourced<Vec<String>>,
 
@@ -120,7 +129,12 @@ pub struct Settings {
     pub priority_class: Sourced<Option<Priority>>,
     /// `minAvailable` or `maxUnavailable`.
     pub disruption_budget: Sourced<Option<PodDisruptionBudgetSpec>>,
+    pub pod_template: Sourced<Option<PodTemplate>>,
+    /// Stands in for all settings of the workload, in an [interim](super::interim).
+    pub kept_workload: Option<Box<Workload>>,
 
+    /// The policies that have each field, in the order of its sources.
+    pub policies: Vec<(Field, Key)>,
     pub notes: Vec<String>,
     /// Set if we do not know the ConfigMap's Fleet, so that the image and version are the last known ones.
     pub unknown_version: Option<Problem>,
@@ -142,6 +156,18 @@ impl Settings {
         Move::destination(&self.url, &ca_digest(&self.ca), &self.tls_mode.to_string())
     }
 
+    /// Digests of the management URL, the CA and the TLS mode.
+    pub fn endpoint_parts(&self) -> [Digest; 3] {
+        [normalised_url(&self.url), ca_digest(&self.ca), self.tls_mode.to_string()].map(Digest::of)
+    }
+
+    /// The variables that the Cluster or its policies add, where the last of a name wins.
+    pub fn variables(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
+        let pod = self.pod_template.iter().map(|patch| &patch.0["spec"]);
+        let containers = pod.flat_map(|pod| pod.items("/initContainers").iter().chain(pod.items("/containers")));
+        workload::variables(&self.env).chain(containers.flat_map(|container| workload::variables(&container["env"])))
+    }
+
     pub fn key(&self, name: &str) -> Key {
         Key::new(&self.namespace, name)
     }
@@ -151,9 +177,9 @@ impl Settings {
         if self.is_imported && self.pull_secrets.source == Source::ConfigMap { &self.pull_secrets } else { &[] }
     }
 
-    /// How often the agent really checks in, which a Cluster's own variable can override.
+    /// How often the agent really checks in, which a variable can override.
     pub fn checkin_period(&self) -> Duration {
-        let own = workload::variables(&self.env).rfind(|(name, _)| *name == "CHECKIN_INTERVAL");
+        let own = self.variables().rfind(|(name, _)| *name == "CHECKIN_INTERVAL");
         let interval = own.and_then(|(_, value)| value.parse().ok());
         effective_interval(interval.unwrap_or(*self.checkin_interval)).positive().unwrap_or_default()
     }

@@ -1,8 +1,9 @@
 //! What `observe` has found: the live objects, and what they say about an agent.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine as _};
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use serde::Deserialize;
 use serde_json::Value;
@@ -38,11 +39,20 @@ pub struct Snapshot {
     pub is_previous_dead: bool,
     /// The wanted workload as the cluster would store it, after its admission webhooks.
     pub admitted: Option<Workload>,
+    /// How far the cluster's clock is ahead of ours.
+    pub clock_offset: SignedDuration,
+    /// During a move, how long a new pod may have to wait for the last one's Lease.
+    pub lease_wait: Duration,
 }
 
 impl Snapshot {
     pub fn of_bundle(bundle: Option<LiveBundle>) -> Self {
         Self { bundle, ..Self::default() }
+    }
+
+    /// A time in one of the cluster's objects, by our clock.
+    pub fn our_time(&self, theirs: Timestamp) -> Timestamp {
+        theirs.checked_sub(self.clock_offset).unwrap_or(theirs)
     }
 
     pub fn insert(&mut self, object: impl Into<Object>) {

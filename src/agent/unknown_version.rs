@@ -35,9 +35,12 @@ pub fn known_version(image: &str) -> Option<Version> {
 }
 
 /// The newest known image that an agent has, as the ConfigMap would name it. `current` is the ConfigMap's.
+/// Of each agent's sources, only those of the image and the version may be given.
 pub fn newest_known_image<'a>(agents: impl IntoIterator<Item = &'a Applied>, current: &str) -> Option<String> {
     let is_shared = |agent: &Applied| agent.sources.get("image").is_some_and(|it| it == Source::ConfigMap.name());
-    let ranked = agents.into_iter().filter_map(|agent| Some((known_version(&agent.image)?, is_shared(agent), agent)));
+    let is_pinned = |agent: &&Applied| agent.sources.values().any(|source| source.ends_with("Policy"));
+    let agents = agents.into_iter().filter(|agent| !is_pinned(agent));
+    let ranked = agents.filter_map(|agent| Some((known_version(&agent.image)?, is_shared(agent), agent)));
     let (_, is_shared, agent) = ranked.max_by_key(|(version, is_shared, _)| (*version, *is_shared))?;
     // Any other may lie in one Cluster's private registry.
     if is_shared { Some(agent.image.clone()) } else { Some(image::with_tag(current, image::tag(&agent.image)?)) }
@@ -73,7 +76,7 @@ mod tests {
         assert_eq!(newest(&[new, private, old, unknown]).unwrap(), "a:v0.16.1");
         assert_eq!(newest(&[old, private]).unwrap(), "mirror:5000/agent:v0.16.1");
         assert_eq!(newest(&[(private.0, "Deployed")]).unwrap(), "mirror:5000/agent:v0.16.1");
-        assert_eq!(newest(&[unknown, ("", "")]), None);
+        assert_eq!(newest(&[unknown, ("", ""), (old.0, "FleetPolicy")]), None);
     }
 
     #[test]

@@ -1,32 +1,29 @@
 //! AgentPolicy: optional defaults and rules for the agents of one workspace, or of the whole fleet.
 
-use std::{sync::Arc, time::Duration};
+use std::fmt;
 
 use k8s_openapi::{
     api::core::v1::{Affinity, EnvVar, ResourceRequirements, Toleration},
-    apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector},
+    apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time},
 };
-use kube::{CustomResource, core::Selector};
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
     custom::{Custom, Spec},
-    key::Key,
     kind::Kind,
-    object::ObjectExt,
-};
-use crate::{
-    fleet::{duration::GoDuration, gojson, schemas},
-    problem::{Cause, Problem},
 };
 
-/// The only name that a policy can have, so that a namespace has at most one.
-pub const NAME: &str = "default";
+pub const ACCEPTED: &str = "Accepted";
+pub const ROLLOUT_COMPLETE: &str = "RolloutComplete";
+/// The stage of the Clusters that no other selects.
+pub const LAST_STAGE: &str = "(others)";
 const DURATION: &str = r"^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$";
 
-/// Each field of a workspace's policy wins over the same field of the one in Fleet's system namespace.
+/// Each field is taken from the first policy that selects the Cluster and has it: the workspace's before those in
+/// Fleet's system namespace, then by higher priority, then by name.
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[kube(
     group = "fleet-agent-operator.io",
@@ -35,17 +32,33 @@ const DURATION: &str = r"^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$";
     namespaced,
     status = "AgentPolicyStatus",
     category = "fleet",
-    validation = Rule::new(format!("self.metadata.name == '{NAME}'")).message(format!("an AgentPolicy must be named {NAME}").as_str()),
     doc = "Defaults and rules for the agents of its workspace, or of all if it is in Fleet's system namespace.",
     printcolumn = r#"{"name":"Accepted","type":"string","jsonPath":".status.conditions[?(@.type==\"Accepted\")].status"}"#,
     printcolumn = r#"{"name":"Rollout","type":"string","jsonPath":".status.rollout.phase"}"#,
     printcolumn = r#"{"name":"Updated","type":"integer","jsonPath":".status.rollout.updated"}"#,
     printcolumn = r#"{"name":"Changing","type":"integer","jsonPath":".status.rollout.changing"}"#,
     printcolumn = r#"{"name":"Waiting","type":"integer","jsonPath":".status.rollout.waiting"}"#,
-    printcolumn = r#"{"name":"Failed","type":"integer","jsonPath":".status.rollout.failed"}"#
+    printcolumn = r#"{"name":"Failed","type":"integer","jsonPath":".status.rollout.failed"}"#,
+    printcolumn = r#"{"name":"Aside","type":"integer","jsonPath":".status.rollout.setAside"}"#,
+    printcolumn = r#"{"name":"Priority","type":"integer","priority":1,"jsonPath":".spec.priority"}"#,
+    printcolumn = r#"{"name":"Next-Window","type":"string","priority":1,"jsonPath":".status.nextWindow"}"#,
+    printcolumn = r#"{"name":"Next-Step","type":"string","priority":1,"jsonPath":".status.rollout.nextStep"}"#
 )]
 #[serde(rename_all = "camelCase")]
 pub struct AgentPolicySpec {
+    /// The Clusters that the policy applies to. The default is all.
+    pub cluster_selector: Option<LabelSelector>,
+    /// Of two policies in one namespace, the higher wins. The default is 0.
+    pub priority: Option<i32>,
+    /// Pins the agent's image, whatever the fleet-controller ConfigMap names.
+    pub image: Option<String>,
+    /// A strategic merge patch for the agent's pod template, which is applied last.
+    #[serde(default)]
+    #[schemars(schema_with = "any_object")]
+    pub pod_template: Option<Map<String, Value>>,
+    /// Restarts of working agents begin only inside one of these. An empty list means at any time.
+    #[schemars(length(max = 50))]
+    pub windows: Option<Vec<WindowSpec>>,
     /// For Clusters without agentTolerations.
     pub tolerations: Option<Vec<Toleration>>,
     /// For Clusters without agentAffinity.
@@ -70,7 +83,10 @@ pub struct AgentPolicySpec {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutSpec {
-    /// Selects the Clusters that go first.
+    /// Groups of Clusters that change in this order, before all others. Nobody passes an unfinished stage.
+    #[schemars(length(max = 50))]
+    pub stages: Option<Vec<StageSpec>>,
+    /// Selects the Clusters that go first within their stage. The others pass one that is set aside.
     pub first: Option<LabelSelector>,
     /// How many clusters may be changing or soaking at once. The default is 5.
     #[schemars(range(min = 1, max = 100_000))]
@@ -86,158 +102,166 @@ pub struct RolloutSpec {
     pub timeout: Option<String>,
     /// Starts no further cluster.
     pub paused: Option<bool>,
+    /// What happens when more have failed than the budget allows. The default is Halt.
+    pub on_failure: Option<OnFailure>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+pub struct StageSpec {
+    #[schemars(length(min = 1, max = 63))]
+    pub name: String,
+    /// A Cluster belongs to the first stage that selects it.
+    pub selector: LabelSelector,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub enum OnFailure {
+    Halt,
+    RollBack,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct WindowSpec {
+    /// When the window opens, as five cron fields: "0 2 * * *".
+    #[schemars(length(max = 200))]
+    pub schedule: String,
+    /// How long it stays open.
+    #[schemars(regex(pattern = DURATION))]
+    pub duration: String,
+    /// A name such as Europe/Berlin. The default is UTC.
+    pub time_zone: Option<String>,
+}
+
+fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "nullable": true, "x-kubernetes-preserve-unknown-fields": true})
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct AgentPolicyStatus {
     pub observed_generation: i64,
-    /// Accepted.
+    /// Accepted, and RolloutComplete if the policy has a rollout.
     pub conditions: Vec<Condition>,
     pub rollout: Option<RolloutStatus>,
+    /// When the next of the policy's windows opens.
+    pub next_window: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RolloutStatus {
-    /// Complete, Progressing, Paused or Halted.
+    /// Complete, Progressing, Paused, Halted, RollingBack or RolledBack.
     pub phase: String,
-    pub updated: i32,
-    /// Changing or soaking.
-    pub changing: i32,
-    pub waiting: i32,
-    pub failed: i32,
-    /// Offline, paused, held or invalid. These use no place and no budget.
-    pub set_aside: i32,
+    /// What happens next, or what is needed.
+    pub next_step: String,
+    /// When the first cluster had its turn. It is cleared when the rollout is complete.
+    pub started_at: Option<Time>,
+    #[serde(flatten)]
+    pub counts: Counts,
     /// The first of the failed ones.
     pub failed_clusters: Vec<String>,
+    /// The same, with their causes.
+    pub failures: Vec<Mention>,
+    /// The first of those that are set aside.
+    pub set_aside_clusters: Vec<Mention>,
+    /// In order, and then all other Clusters. Empty if the policy has no stages.
+    pub stages: Vec<StageStatus>,
+    pub rollback: Option<RollbackStatus>,
 }
 
-/// A policy as the cache keeps it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Policy {
-    pub key: Key,
-    pub uid: Box<str>,
-    pub generation: i64,
-    pub rules: Result<Rules, Problem>,
-    pub status: AgentPolicyStatus,
+// Every Cluster is in exactly one of these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Counts {
+    /// They have their settings, and have checked in with them.
+    pub updated: i32,
+    /// Changing, soaking or being rolled back.
+    pub changing: i32,
+    /// For a turn, a stage or a window.
+    pub waiting: i32,
+    pub failed: i32,
+    /// Offline, paused, held, invalid, or yet to check in. These use no place and no budget.
+    pub set_aside: i32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Rules {
-    // These four are in the form that a Cluster's have.
-    pub tolerations: Option<Value>,
-    pub affinity: Option<Value>,
-    pub resources: Option<Value>,
-    pub env: Option<Value>,
-    pub hardened: Option<bool>,
-    pub holds_restarts: Option<bool>,
-    pub pace: Option<Pace>,
-    pub removes_agent: Option<bool>,
-    pub removal_timeout: Option<Duration>,
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct StageStatus {
+    pub name: String,
+    pub finished: bool,
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// The first of the Clusters that keep it unfinished.
+    pub unfinished_clusters: Vec<Mention>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Pace {
-    pub first: Option<Selector>,
-    pub max_concurrent: i32,
-    pub failure_budget: i32,
-    pub soak: Duration,
-    pub timeout: Duration,
-    pub is_paused: bool,
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct RollbackStatus {
+    /// Agents that are back on what they last ran well with.
+    pub returned: i32,
+    /// Agents that are not back yet.
+    pub remaining: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct Mention {
+    pub cluster: String,
+    pub cause: String,
+}
+
+/// The values of [`RolloutStatus::phase`].
+pub mod phase {
+    pub const COMPLETE: &str = "Complete";
+    pub const PROGRESSING: &str = "Progressing";
+    pub const PAUSED: &str = "Paused";
+    pub const HALTED: &str = "Halted";
+    pub const ROLLING_BACK: &str = "RollingBack";
+    pub const ROLLED_BACK: &str = "RolledBack";
+}
+
+impl AgentPolicyStatus {
+    pub fn condition(&self, of_type: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == of_type)
+    }
+}
+
+impl RolloutStatus {
+    /// Whether more have failed than the budget allows.
+    pub fn has_failed(&self) -> bool {
+        [phase::HALTED, phase::ROLLING_BACK, phase::ROLLED_BACK].contains(&&*self.phase)
+    }
+}
+
+impl Counts {
+    /// By the names that metrics and commands show.
+    pub fn named(self) -> [(&'static str, i32); 5] {
+        let Self { updated, changing, waiting, failed, set_aside } = self;
+        [
+            ("updated", updated),
+            ("changing", changing),
+            ("waiting", waiting),
+            ("failed", failed),
+            ("setAside", set_aside),
+        ]
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { updated, changing, waiting, failed, set_aside } = self;
+        write!(f, "{updated} updated, {changing} changing, {waiting} waiting, {failed} failed, {set_aside} set aside")
+    }
 }
 
 /// The spec before it is checked, so that an invalid one can be reported.
 #[derive(Clone, Debug, Default, Deserialize)]
-pub struct StoredSpec(Map<String, Value>);
+pub struct StoredSpec(pub Map<String, Value>);
 
 impl Spec for StoredSpec {
     const KIND: Kind = Kind::AgentPolicy;
 }
 
 pub type StoredPolicy = Custom<StoredSpec, AgentPolicyStatus>;
-
-impl From<StoredPolicy> for Policy {
-    fn from(stored: StoredPolicy) -> Self {
-        let (id, uid, generation) = (stored.id(), stored.uid().into(), stored.generation());
-        let remedy = "Correct that field. Its agents are left as they are until then.";
-        let rules = rules(stored.spec.0).map_err(|fault| Problem::new(Cause::InvalidPolicy, &id, fault, remedy));
-        Self { key: id.key, uid, generation, rules, status: stored.status }
-    }
-}
-
-/// The policies that apply to one Cluster: its workspace's, then the system namespace's.
-#[derive(Default)]
-pub struct PolicySet(pub [Option<Arc<Policy>>; 2]);
-
-impl PolicySet {
-    pub fn for_cluster(cluster: &Key, system_namespace: &str, find: impl Fn(&Key) -> Option<Arc<Policy>>) -> Self {
-        Self([cluster.namespace(), system_namespace].map(|namespace| find(&Key::new(namespace, NAME))))
-    }
-
-    /// Fails if one of them is invalid.
-    pub fn checked(self) -> Result<Self, Problem> {
-        self.0.iter().flatten().try_for_each(|policy| policy.rules.as_ref().map(drop).map_err(Problem::clone))?;
-        Ok(self)
-    }
-
-    /// The workspace's value and the fleet's.
-    pub fn each<T>(&self, pick: impl Fn(&Rules) -> Option<T>) -> [Option<T>; 2] {
-        self.0.each_ref().map(|policy| pick(policy.as_ref()?.rules.as_ref().ok()?))
-    }
-
-    /// The workspace's value, else the fleet's.
-    pub fn rule<T>(&self, pick: impl Fn(&Rules) -> Option<T>) -> Option<T> {
-        self.each(pick).into_iter().flatten().next()
-    }
-
-    /// The policy that paces the Cluster's rollouts.
-    pub fn pacer(&self) -> Option<&Policy> {
-        self.0.iter().flatten().map(Arc::as_ref).find(|policy| policy.pace().is_some())
-    }
-}
-
-impl Policy {
-    pub fn pace(&self) -> Option<&Pace> {
-        self.rules.as_ref().ok()?.pace.as_ref()
-    }
-}
-
-fn duration(field: &str, text: Option<String>) -> Result<Option<Duration>, String> {
-    let parsed = text.map(|text| text.parse::<GoDuration>()).transpose();
-    let parsed = parsed.map_err(|_| format!("spec.{field} is not a duration such as 10m"))?;
-    Ok(parsed.map(|duration| duration.positive().unwrap_or_default()))
-}
-
-fn rules(mut rest: Map<String, Value>) -> Result<Rules, String> {
-    let mut default = |field: &str, of| {
-        let canonical = rest.remove(field).map(|value| gojson::canonical(&value, of)).transpose();
-        canonical.map_err(|error| error.under(&format!("spec.{field}")).to_string())
-    };
-    let (tolerations, env) = (default("tolerations", &schemas::TOLERATIONS)?, default("env", &schemas::ENV)?);
-    let (affinity, resources) = (default("affinity", &schemas::AFFINITY)?, default("resources", &schemas::RESOURCES)?);
-    let spec: AgentPolicySpec = serde_path_to_error::deserialize(Value::from(rest))
-        .map_err(|error| format!("spec.{} has the wrong type", error.path()))?;
-    let pace = |rollout: RolloutSpec| {
-        let first = rollout.first.map(Selector::try_from).transpose();
-        Ok::<_, String>(Pace {
-            first: first.map_err(|_| "spec.rollout.first is not a valid label selector")?,
-            max_concurrent: rollout.max_concurrent.unwrap_or(5).max(1),
-            failure_budget: rollout.failure_budget.unwrap_or_default(),
-            soak: duration("rollout.soak", rollout.soak)?.unwrap_or_default(),
-            timeout: duration("rollout.timeout", rollout.timeout)?.unwrap_or(Duration::from_secs(600)),
-            is_paused: rollout.paused == Some(true),
-        })
-    };
-    Ok(Rules {
-        tolerations,
-        affinity,
-        resources,
-        env,
-        hardened: spec.hardened,
-        holds_restarts: spec.hold_restarts,
-        pace: spec.rollout.map(pace).transpose()?,
-        removes_agent: spec.remove_agent_on_delete,
-        removal_timeout: duration("removalTimeout", spec.removal_timeout)?,
-    })
-}

@@ -1,13 +1,12 @@
 //! Fleet's Cluster.
 
-use std::time::Instant;
-
 use jiff::Timestamp;
 use kube::{Resource, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{
+    check_in::CheckIn,
     custom::{self, Custom, Spec, lenient},
     key::Key,
     kind::Kind,
@@ -172,23 +171,6 @@ impl Spec for StoredSpec {
     const KIND: Kind = Kind::Cluster;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CheckIn {
-    /// By the agent's clock.
-    pub last_seen: Timestamp,
-    /// By our clock, if we were watching when it arrived.
-    pub witnessed: Option<Instant>,
-    /// The `last_seen` that was witnessed.
-    latest: Timestamp,
-}
-
-impl CheckIn {
-    /// When the agent was last heard from, free of its clock's error where we know better.
-    pub fn heard_at(&self, now: Timestamp) -> Timestamp {
-        self.witnessed.and_then(|at| now.checked_sub(at.elapsed()).ok()).unwrap_or(self.last_seen)
-    }
-}
-
 impl From<Stored> for Cluster {
     fn from(stored: Stored) -> Self {
         let key = stored.key().shared();
@@ -198,10 +180,10 @@ impl From<Stored> for Cluster {
         let [client_id, secret, secret_namespace] = ["clientID", "kubeConfigSecret", "kubeConfigSecretNamespace"]
             .map(|field| spec.get(field).and_then(Value::as_str).filter(|text| !text.is_empty()));
         Self {
+            check_in: status.agent.last_seen.map(|last_seen| CheckIn::new(last_seen, &metadata)),
             metadata: custom::slim(metadata, &[HOLD_ANNOTATION, REPAIR_ANNOTATION, keys::REGISTERED_TOKEN]),
             client_id: client_id.unwrap_or_default().to_owned(),
             kubeconfig_secret: secret.map(|name| Key::new(secret_namespace.unwrap_or(key.namespace()), name).shared()),
-            check_in: status.agent.last_seen.map(|last_seen| CheckIn { last_seen, witnessed: None, latest: last_seen }),
             claimed_namespace: status.namespace.as_str().into(),
             spec: match gojson::canonical(&spec.into(), &Type::Struct(SPEC_FIELDS)) {
                 Ok(spec) => Ok(spec.to_string().into()),
@@ -214,16 +196,11 @@ impl From<Stored> for Cluster {
 }
 
 impl Cluster {
-    /// Notes by our own clock when a new check-in has arrived.
+    /// Tells a new check-in from one that we have seen.
     pub fn carry_over(&mut self, old: &Self) {
-        let Some(new) = self.check_in.filter(|_| self.uid() == old.uid()) else { return };
-        self.check_in = Some(match old.check_in {
-            // Fleet's main controller can write an old check-in back.
-            Some(old) if new.last_seen <= old.last_seen || new.last_seen == old.latest => {
-                CheckIn { last_seen: new.last_seen, ..old }
-            }
-            _ => CheckIn { witnessed: Some(Instant::now()), ..new },
-        });
+        if self.uid() == old.uid() {
+            self.check_in = self.check_in.map(|new| new.following(old.check_in));
+        }
     }
 
     /// The spec as Go would decode it, or the field that does not decode.
@@ -308,25 +285,4 @@ impl Spec for ProvisioningSpec {
 #[serde(default, rename_all = "camelCase")]
 pub struct ProvisioningStatus {
     pub fleet_workspace_name: String,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_check_in_that_is_written_back_is_no_new_one() {
-        let seen = |second, previous: Option<&Cluster>| {
-            let status = json!({"agent": {"lastSeen": Timestamp::from_second(second).unwrap()}});
-            let mut cluster = Cluster::deserialize(json!({"metadata": {}, "status": status})).unwrap();
-            previous.inspect(|previous| cluster.carry_over(previous));
-            cluster
-        };
-        let is_witnessed = |history: &[i64]| {
-            let cluster = history.iter().fold(None, |previous, second| Some(seen(*second, previous.as_ref())));
-            cluster.unwrap().check_in.unwrap().witnessed.is_some()
-        };
-        assert!(!is_witnessed(&[5, 4, 5]) && is_witnessed(&[5, 4, 6]));
-        assert!(is_witnessed(&[999, 4, 5]), "the agent's clock was corrected");
-    }
 }

@@ -69,5 +69,5 @@ impl<S: Spec, T> Resource for Custom<S, T> {
 pub fn slim(mut metadata: ObjectMeta, annotations: &[&str]) -> ObjectMeta {
     metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| annotations.contains(&key.as_str())));
     metadata.annotations.take_if(|kept| kept.is_empty());
-    ObjectMeta { owner_references: None, ..metadata }
+    ObjectMeta { owner_references: None, managed_fields: None, ..metadata }
 }

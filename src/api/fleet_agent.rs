@@ -55,6 +55,8 @@ pub struct FleetAgentStatus {
     pub hold: Option<Held>,
     /// The cluster's place in a fleet-wide change, from when it may begin until it has proved itself.
     pub turn: Option<Turn>,
+    /// The last fleet-wide change that the cluster has been let through.
+    pub last_turn: Option<LastTurn>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -120,8 +122,24 @@ pub struct Held {
 pub struct Turn {
     pub phase: Phase,
     pub since: Time,
-    /// The digest of the settings that the turn is for.
+    /// The digest of the change that the turn is for.
     pub target: String,
+    /// Why it has failed.
+    pub cause: Option<String>,
+    /// The agent was not well when the turn began.
+    #[serde(default)]
+    pub fix: bool,
+    /// In a rollback, a digest of the policy's revision. Another revision tries the change again.
+    pub policy: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub struct LastTurn {
+    pub time: Time,
+    /// The digest of the change.
+    pub target: String,
+    /// The agent has checked in with it. If not, it was offline, and followed those that had.
+    pub proven: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -130,6 +148,14 @@ pub enum Phase {
     Changing,
     Soaking,
     Failed,
+    RollingBack,
+    RolledBack,
+}
+
+impl Phase {
+    pub fn is_rollback(self) -> bool {
+        matches!(self, Self::RollingBack | Self::RolledBack)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -139,6 +165,9 @@ pub struct Setting {
     pub value: String,
     /// Where the value comes from.
     pub source: String,
+    /// The AgentPolicy, if that is the source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -157,7 +186,7 @@ pub struct Applied {
     pub api_server_ca: String,
     /// For an agent that registered itself, a digest of the registration that the URL and CA go with.
     pub registration: Option<String>,
-    /// Under a paced rollout, a digest of the settings that the Cluster shares with its workspace.
+    /// Under a paced rollout, a digest of the settings that do not come from the Cluster's spec.
     pub shared: Option<String>,
     /// The longest interval at which the agent may still be checking in.
     #[serde(rename = "checkinSeconds")]

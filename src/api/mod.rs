@@ -2,6 +2,7 @@
 
 pub mod agent_policy;
 pub mod bundle;
+pub mod check_in;
 pub mod cluster;
 #[cfg(test)]
 mod crds;

@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::{
-    fleet_agent::{Change, DEPLOYED, Evidence, HEALTHY, READY, StoredFleetAgent, Turn},
+    fleet_agent::{Change, DEPLOYED, Evidence, HEALTHY, LastTurn, READY, StoredFleetAgent, Turn},
     kind::Kind,
     object::ObjectExt,
     pool,
@@ -39,11 +39,15 @@ pub struct FleetAgentSummary {
     pub shared: Option<Digest>,
     pub checkin_period: Duration,
     pub changed_at: Option<Timestamp>,
+    /// The last change that replaced the pod.
+    pub restarted_at: Option<Timestamp>,
     pub turn: Option<Box<Turn>>,
+    pub last_turn: Option<Box<LastTurn>>,
     pub work_deadline: Option<Timestamp>,
     pub repairs: Option<Box<Streak>>,
     pub ready_reason: ArcStr,
     pub deployed_reason: ArcStr,
+    pub healthy_reason: ArcStr,
     /// The status and `lastTransitionTime` of Ready, Deployed and Healthy.
     pub transitions: [(ArcStr, Timestamp); 3],
 }
@@ -89,11 +93,14 @@ impl FleetAgentSummary {
             shared: applied.shared.as_deref().and_then(Digest::parse),
             checkin_period: Duration::from_secs(applied.checkin_seconds.try_into().unwrap_or_default()),
             changed_at: status.changes.first().map(|change| change.time.0),
+            restarted_at: status.changes.iter().find(|change| change.kind != "Update").map(|change| change.time.0),
             turn: status.turn.clone().map(Box::new),
+            last_turn: status.last_turn.clone().map(Box::new),
             work_deadline: work_hold.and_then(|hold| Some(hold.until.as_ref()?.0)),
             repairs: streak(&status.changes).map(Box::new),
             ready_reason: reason(READY),
             deployed_reason: reason(DEPLOYED),
+            healthy_reason: reason(HEALTHY),
             transitions: [READY, DEPLOYED, HEALTHY].map(|it| status.condition(it).map(transition).unwrap_or_default()),
         }
     }

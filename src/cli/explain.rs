@@ -18,6 +18,10 @@ use crate::{
         fleet_agent::{FleetAgentStatus, READY, StoredFleetAgent},
     },
     controllers::cluster::forecast,
+    policy::{
+        Pace, PolicySet, Rules,
+        window::{Opening, Window},
+    },
     time,
 };
 
@@ -36,19 +40,54 @@ struct Setting {
     name: String,
     value: String,
     source: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    policy: Option<String>,
     overrides: Vec<Overridden>,
 }
 
 #[derive(Serialize)]
 struct Overridden {
     source: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    policy: Option<String>,
     value: String,
 }
 
 /// The report does not hold overridden values, or editing one would rewrite it. So they are resolved here.
-async fn resolve(arguments: &Arguments, cluster: Cluster) -> Result<Vec<Described>, Error> {
-    let context = arguments.view.context(&arguments.agents).await?;
-    Ok(forecast::settings(&context, Arc::new(cluster)).await?)
+async fn resolve(arguments: &Arguments, cluster: Cluster) -> Result<(Vec<Described>, Vec<Rule>), Error> {
+    let (context, cluster) = (arguments.view.context(&arguments.agents).await?, Arc::new(cluster));
+    Ok((forecast::settings(&context, cluster.clone()).await?, rules(&cluster, &context.policies(&cluster))))
+}
+
+/// A field of a policy that is no setting of the agent.
+#[derive(Serialize)]
+struct Rule {
+    name: &'static str,
+    policy: String,
+    value: String,
+}
+
+fn rules(cluster: &Cluster, policies: &PolicySet) -> Vec<Rule> {
+    let stage = |pace: &Pace| match pace.stages.get(pace.stage_of(cluster.labels())) {
+        Some((name, _)) => format!("stage {name}"),
+        None => if pace.stages.is_empty() { "no stages" } else { "after all stages" }.to_owned(),
+    };
+    let opening = |windows: &Vec<Window>| match Opening::of(windows, jiff::Timestamp::now()) {
+        Opening::Always => "always open".to_owned(),
+        Opening::Open { until } => format!("open until {}", time::format(until)),
+        Opening::Closed { until } => format!("closed until {}", time::format(until)),
+    };
+    let rule = |name, pick: &dyn Fn(&Rules) -> Option<String>| {
+        policies.each(pick).next().map(|(policy, value)| Rule { name, policy: policy.key.to_string(), value })
+    };
+    let all = [
+        rule("rollout", &|it| it.pace.as_ref().map(stage)),
+        rule("windows", &|it| it.windows.as_ref().map(opening)),
+        rule("holdRestarts", &|it| Some(it.holds_restarts?.to_string())),
+        rule("removeAgentOnDelete", &|it| Some(it.removes_agent?.to_string())),
+        rule("removalTimeout", &|it| Some(format!("{}s", it.removal_timeout?.as_secs()))),
+    ];
+    all.into_iter().flatten().collect()
 }
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
@@ -62,10 +101,11 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         name: setting.name.clone(),
         value: setting.value.clone(),
         source: setting.source.clone(),
+        policy: setting.policy.clone(),
         overrides: Vec::new(),
     };
-    let settings: Vec<Setting> = match resolve(&arguments, cluster).await {
-        Ok(described) => {
+    let (settings, rules): (Vec<Setting>, _) = match resolve(&arguments, cluster).await {
+        Ok((described, rules)) => {
             // Only a look at the cluster tells which URL and CA an agent holds on to.
             let held = |name: &str| {
                 report.details.settings.iter().find(|s| s.name == name && s.source == Source::Deployed.name())
@@ -74,20 +114,21 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
                 name: setting.field.name().to_owned(),
                 value: setting.value.clone(),
                 source: setting.source.name().to_owned(),
-                overrides: setting
-                    .overridden
-                    .iter()
-                    .map(|(source, value)| Overridden { source: source.name(), value: value.clone() })
+                policy: setting.policy().map(Key::to_string),
+                overrides: (setting.candidates().skip(1))
+                    .map(|(source, policy, value)| Overridden {
+                        source: source.name(),
+                        policy: policy.map(Key::to_string),
+                        value: value.to_owned(),
+                    })
                     .collect(),
             };
-            described
-                .iter()
-                .map(|setting| held(setting.field.name()).map_or_else(|| resolved(setting), reported))
-                .collect()
+            let shown = |setting: &Described| held(setting.field.name()).map_or_else(|| resolved(setting), reported);
+            (described.iter().map(shown).collect(), rules)
         }
         Err(error) => {
             report.details.notes.push(format!("These are the last reported settings. {error}"));
-            report.details.settings.iter().map(reported).collect()
+            (report.details.settings.iter().map(reported).collect(), Vec::new())
         }
     };
 
@@ -96,16 +137,16 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             let mut whole = json!(report);
             crate::json::merge(
                 &mut whole,
-                &json!({"namespace": key.namespace(), "name": key.name(), "settings": settings}),
+                &json!({"namespace": key.namespace(), "name": key.name(), "settings": settings, "rules": rules}),
             );
             output::structured(format, &whole);
         }
-        None => print(&key, &report, &settings),
+        None => print(&key, &report, &settings, &rules),
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn print(key: &Key, report: &FleetAgentStatus, settings: &[Setting]) {
+fn print(key: &Key, report: &FleetAgentStatus, settings: &[Setting], rules: &[Rule]) {
     let (state, message) = state_of(report);
     output::line(tone(state), &format!("Cluster {key}: {state}. {message}"));
     for condition in report.conditions.iter().filter(|c| c.type_ != READY && c.reason != state && c.status != "True") {
@@ -124,14 +165,20 @@ fn print(key: &Key, report: &FleetAgentStatus, settings: &[Setting]) {
     }
 
     output::print("\n");
-    let rows = settings.iter().flat_map(|setting| {
-        let overridden = setting
-            .overrides
-            .iter()
-            .map(|other| (Tone::Pending, ["  overrides", other.source, &other.value].map(str::to_owned)));
-        [(Tone::Plain, [setting.name.clone(), setting.source.clone(), setting.value.clone()])]
-            .into_iter()
-            .chain(overridden)
+    let row = |tone, name: &str, source: &str, policy: &Option<String>, value: &str| {
+        let source = policy.as_ref().map_or_else(|| source.to_owned(), |policy| format!("{source} {policy}"));
+        (tone, [name.to_owned(), source, value.to_owned()])
+    };
+    let rows = settings.iter().flat_map(|it| {
+        let overridden =
+            it.overrides.iter().map(|it| row(Tone::Pending, "  overrides", it.source, &it.policy, &it.value));
+        [row(Tone::Plain, &it.name, &it.source, &it.policy, &it.value)].into_iter().chain(overridden)
     });
     output::table(["SETTING", "SOURCE", "VALUE"], rows);
+    if !rules.is_empty() {
+        output::print("\n");
+        let rows =
+            rules.iter().map(|rule| (Tone::Plain, [rule.name.to_owned(), rule.policy.clone(), rule.value.clone()]));
+        output::table(["RULE", "POLICY", "VALUE"], rows);
+    }
 }

@@ -13,11 +13,7 @@ use serde_json::{Value, json};
 
 use super::output;
 use crate::{
-    api::{
-        Kind, ObjectId,
-        agent_policy::{self, AgentPolicySpec},
-        cluster,
-    },
+    api::{Kind, ObjectId, agent_policy::AgentPolicySpec, cluster},
     fleet::names,
     json, limits,
     problem::printable,
@@ -208,9 +204,6 @@ fn check_shape(place: &str, kind: Kind, object: &Value) -> Result<(), String> {
             return Err(format!("{name} is not a map. Check its indentation."));
         }
     }
-    if kind == Kind::AgentPolicy && object["metadata"]["name"] != agent_policy::NAME {
-        return Err(format!("an AgentPolicy must be named {}. Rename it.", agent_policy::NAME));
-    }
     let policy_fields = json!(AgentPolicySpec::default());
     for name in object["spec"].as_object().into_iter().flat_map(|spec| spec.keys()) {
         let is_unknown = match kind {
@@ -273,10 +266,6 @@ mod tests {
             (format!("{secret}stringData: \"hunter2"), "line 4"),
             (format!("{CLUSTER}agentNamespace: hunter2"), "a Cluster has no field \"agentNamespace\""),
             (format!("{CLUSTER}spec: [hunter2]"), "spec is not a map"),
-            (
-                CLUSTER.replace("fleet.cattle", "fleet-agent-operator").replace("Cluster", "AgentPolicy"),
-                "must be named default",
-            ),
             ("hunter2".to_owned(), "not a Kubernetes object"),
         ] {
             let message = objects(text).unwrap_err();

@@ -9,6 +9,7 @@ mod output;
 mod plan;
 mod release;
 mod render;
+mod rollout;
 mod run;
 mod status;
 
@@ -37,6 +38,9 @@ enum Command {
     Explain(explain::Arguments),
     /// Show what would be written to which agents and why, writing nothing
     Plan(plan::Arguments),
+    /// Follow the rollouts that AgentPolicies pace
+    #[command(subcommand)]
+    Rollout(rollout::Command),
     /// Print an agent's manifests from files, offline
     Render(render::Arguments),
     /// Print a completion script for a shell
@@ -62,6 +66,7 @@ pub fn main() -> ExitCode {
             Command::Status(arguments) => status::run(arguments).await,
             Command::Explain(arguments) => explain::run(arguments).await,
             Command::Plan(arguments) => plan::run(arguments).await,
+            Command::Rollout(command) => rollout::run(command).await,
             Command::Render(arguments) => render::run(arguments),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -18,10 +18,7 @@ use crate::{
         resolve::{Origins, resolve},
         settings::Settings,
     },
-    api::{
-        Cluster, Key, Kind, Object,
-        agent_policy::{Policy, PolicySet, StoredPolicy},
-    },
+    api::{Cluster, Key, Kind, Object, agent_policy::StoredPolicy},
     controllers::caches::load_config,
     digest::Digest,
     fleet::{
@@ -29,6 +26,7 @@ use crate::{
         tuning::{FleetController, Tuning},
         version::Version,
     },
+    policy::{Policy, PolicySet},
 };
 
 #[derive(clap::Args)]
@@ -55,14 +53,14 @@ pub struct Arguments {
 /// Returns whether there was anything to hide.
 fn hide_secrets(settings: &mut Settings) -> bool {
     let hidden = |text: &str| if text.is_empty() { String::new() } else { Digest::of(text).to_string() };
-    let before = (settings.client_id.value.clone(), settings.env.value.clone());
-    settings.client_id.value = hidden(&settings.client_id);
-    for value in
-        settings.env.value.as_array_mut().into_iter().flatten().filter_map(|variable| variable.get_mut("value"))
-    {
+    let variables = settings.env.value.as_array_mut().into_iter().flatten().filter_map(|it| it.get_mut("value"));
+    let mut has_hidden = !settings.client_id.is_empty();
+    for value in variables.chain(settings.pod_template.value.iter_mut().flat_map(|patch| patch.values_mut())) {
         *value = hidden(value.as_str().unwrap_or_default()).into();
+        has_hidden |= value != "";
     }
-    before != (settings.client_id.value.clone(), settings.env.value.clone())
+    settings.client_id.value = hidden(&settings.client_id);
+    has_hidden
 }
 
 fn find<K: kube::Resource<DynamicType = ()> + DeserializeOwned>(
@@ -94,12 +92,17 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
 
     let mut agents: Vec<(Key, Vec<Object>)> = Vec::new();
     let mut has_hidden = false;
-    let policy = |key: &Key| Some(Arc::new(Policy::from(find::<StoredPolicy>(&objects, key).ok()??)));
+    let stored =
+        objects.iter().filter(|manifest| manifest.id.kind == Kind::AgentPolicy).map(Manifest::decode::<StoredPolicy>);
+    let policies: Vec<Arc<Policy>> =
+        stored.map(|stored| Ok(Arc::new(stored?.into()))).collect::<Result<_, String>>()?;
+    let in_namespace =
+        |namespace: &str| policies.iter().filter(|it| it.key.namespace() == namespace).cloned().collect();
     for manifest in objects.iter().filter(|manifest| manifest.id.kind == Kind::Cluster) {
         let cluster: Cluster = manifest.decode()?;
         let secret = cluster.kubeconfig_secret.as_ref().map_or(Ok(None), |key| find(&objects, key))?;
         let secret = secret.as_ref().map(Endpoint::of_secret);
-        let policies = PolicySet::for_cluster(&cluster.key, system_namespace, policy).checked()?;
+        let policies = PolicySet::for_cluster(&cluster, system_namespace, in_namespace).checked()?;
         let mut settings =
             resolve(Origins { secret: secret.as_ref(), ..Origins::new(installation, &cluster, &policies) })?;
         settings.notes.iter().for_each(|note| output::note(&format!("{}: {note}", cluster.key)));

@@ -159,6 +159,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         clusters_per_token: arguments.clusters_per_token,
         allowed_commands: arguments.agents.allow_exec,
         is_observing: arguments.observe,
+        presence: Arc::default(),
         own_endpoint: connection.endpoint()?,
         own_kubeconfig: Some(Arc::new(connection.kubeconfig)),
     };

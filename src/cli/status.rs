@@ -15,12 +15,11 @@ use crate::{
     agent::agent_state::Urgency,
     api::{
         Cluster, Key, OPERATOR, ObjectExt,
-        agent_policy::{RolloutStatus, StoredPolicy},
+        agent_policy::StoredPolicy,
         fleet_agent::{Change, FleetAgentStatus, Held, READY, StoredFleetAgent},
     },
     fleet::names::FLEET_LEASE,
     kubernetes::{Client, Selector},
-    rollout,
 };
 
 #[derive(clap::Args)]
@@ -43,7 +42,9 @@ struct Row {
     state: String,
     message: String,
     version: String,
+    /// By the agent's clock, and by the management cluster's.
     last_seen: Option<Timestamp>,
+    heard_at: Option<Timestamp>,
     last_change: Option<Change>,
     hold: Option<Held>,
     old_endpoint: Option<String>,
@@ -63,8 +64,15 @@ pub fn state_of(report: &FleetAgentStatus) -> (&str, &str) {
     report.condition(READY).map_or(missing, |ready| (&ready.reason, &ready.message))
 }
 
-/// Who holds the Leases. Reports go stale while nobody does.
-async fn manager(client: &Client, namespace: &str) -> String {
+/// Who holds the Leases. Reports go stale unless the operator does.
+pub enum Manager {
+    Fleet(String),
+    Operator(String),
+    Nobody,
+    Unknown,
+}
+
+pub async fn manager(client: &Client, namespace: &str) -> Manager {
     let holder = async |name| {
         let lease = client.get::<Lease>(&Key::new(namespace, name)).await?.and_then(|it| it.spec).unwrap_or_default();
         let age = lease.renew_time.map(|renewed| Timestamp::now().duration_since(renewed.0).as_secs());
@@ -72,10 +80,10 @@ async fn manager(client: &Client, namespace: &str) -> String {
         Ok::<_, Error>(lease.holder_identity.filter(|_| is_live).unwrap_or_default())
     };
     match (holder(FLEET_LEASE).await, holder(OPERATOR).await) {
-        (Ok(fleet), _) if !fleet.is_empty() && fleet != OPERATOR => format!("Fleet ({fleet})"),
-        (_, Ok(leader)) if leader.is_empty() => "nobody, so this may be out of date".to_owned(),
-        (_, Ok(leader)) => format!("{OPERATOR} ({leader})"),
-        (_, Err(_)) => "unknown".to_owned(),
+        (Ok(fleet), _) if !fleet.is_empty() && fleet != OPERATOR => Manager::Fleet(fleet),
+        (_, Ok(leader)) if leader.is_empty() => Manager::Nobody,
+        (_, Ok(leader)) => Manager::Operator(leader),
+        (_, Err(_)) => Manager::Unknown,
     }
 }
 
@@ -95,6 +103,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             message: message.to_owned(),
             version: report.applied.as_ref().map(|applied| applied.version.clone()).unwrap_or_default(),
             last_seen: cluster.check_in.map(|check_in| check_in.last_seen),
+            heard_at: cluster.check_in.map(|it| if it.is_exact { it.heard_at } else { it.last_seen }),
             last_change: report.changes.first().cloned(),
             hold: report.hold.clone(),
             old_endpoint: report.details.old_endpoint.clone(),
@@ -104,7 +113,12 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     rows.sort_by_key(|row| Urgency::of(&row.state));
     let mut states: BTreeMap<&str, usize> = BTreeMap::new();
     rows.iter().for_each(|row| *states.entry(&row.state).or_default() += 1);
-    let manager = manager(&client, &arguments.view.system_namespace).await;
+    let manager = match manager(&client, &arguments.view.system_namespace).await {
+        Manager::Fleet(holder) => format!("Fleet ({holder})"),
+        Manager::Operator(leader) => format!("{OPERATOR} ({leader})"),
+        Manager::Nobody => "nobody, so this may be out of date".to_owned(),
+        Manager::Unknown => "unknown".to_owned(),
+    };
 
     let policies = list_all::<StoredPolicy>(&client, Selector::default()).await.unwrap_or_default();
     let rollouts: BTreeMap<_, _> =
@@ -121,12 +135,9 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let summary = format!("{}: {}", output::count(rows.len(), "Cluster"), states.join(", "));
     output::line(Tone::Plain, summary.trim_end_matches(": "));
     output::line(Tone::Plain, &format!("Managed by: {manager}"));
-    for (policy, RolloutStatus { phase, updated, changing, waiting, failed, set_aside, .. }) in rollouts {
-        let counts = format!(
-            "{updated} updated, {changing} changing, {waiting} waiting, {failed} failed, {set_aside} set aside"
-        );
-        let tone = if phase == rollout::HALTED { Tone::Bad } else { Tone::Plain };
-        output::line(tone, &format!("Rollout of {policy}: {phase}; {counts}"));
+    for (policy, status) in rollouts {
+        let tone = if status.has_failed() { Tone::Bad } else { Tone::Plain };
+        output::line(tone, &format!("Rollout of {policy}: {}; {}", status.phase, status.counts));
     }
     for (lag, heading) in [
         ("Moving", "Still on an old management URL or CA"),
@@ -160,7 +171,7 @@ fn cells(row: &Row) -> (Tone, [String; 7]) {
         row.name.clone(),
         row.state.clone(),
         or_dash(Some(row.version.clone())),
-        or_dash(row.last_seen.map(output::age)),
+        or_dash(row.heard_at.map(output::age)),
         or_dash(change),
         if row.state == READY { String::new() } else { row.message.clone() },
     ];

@@ -11,7 +11,7 @@ use kube::{core::PartialObjectMeta, runtime::reflector::Store};
 use crate::{
     api::{
         Cluster, Key, Kind, Object, ObjectExt, ObjectId, Registration, Token,
-        agent_policy::{Policy, StoredPolicy},
+        agent_policy::StoredPolicy,
         bundle::{AgentBundle, BundleDeployment},
         member::Member,
         namespace::NamespaceMeta,
@@ -23,6 +23,7 @@ use crate::{
         Readable, Selector,
         cache::{AnyCache, Cache, Status},
     },
+    policy::Policy,
 };
 
 /// The parsed ConfigMap, or why it does not parse.

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
@@ -17,13 +18,15 @@ use super::{
     error::Failure,
     failures::{Attempt, Failures, Source},
     memory::Memories,
+    presence::Presence,
     remedies,
     runner::Runner,
     signing_keys::SigningKeys,
 };
 use crate::{
+    absences::Absences,
     agent::{endpoint::Endpoint, gate::RepairBudget, installation::Installation, unknown_version},
-    api::{Key, Kind, Object, ObjectExt, ObjectId, Reference, Write, agent_policy::PolicySet},
+    api::{Cluster, Key, Kind, Object, ObjectExt, ObjectId, Reference, Write},
     digest::Digest,
     fleet::{
         config::Config,
@@ -32,6 +35,7 @@ use crate::{
         version::Version,
     },
     kubernetes::{Client, Readable, RequestError, Transport, WriteFence, kubeconfig::Kubeconfig},
+    policy::PolicySet,
     problem::{Cause, Problem},
     registration::objects::TokenValues,
     telemetry::{
@@ -62,6 +66,7 @@ pub struct Options {
     pub allowed_commands: Vec<String>,
     /// Check and report, but write nothing.
     pub is_observing: bool,
+    pub presence: Arc<Presence>,
     /// How we reach the management cluster, which is how the local agent does.
     pub own_endpoint: Endpoint,
     /// Its user stands in for Fleet's bootstrap account where that is missing.
@@ -207,8 +212,20 @@ impl Context {
         }
     }
 
-    pub fn policies(&self, cluster: &Key) -> PolicySet {
-        PolicySet::for_cluster(cluster, &self.options.system_namespace, |key| self.caches.policies.get(key))
+    pub fn policies(&self, cluster: &Cluster) -> PolicySet {
+        PolicySet::for_cluster(cluster, &self.options.system_namespace, |it| self.caches.policies.in_namespace(it))
+    }
+
+    /// When agents could not check in, or we would not have seen it.
+    pub fn absences(&self, now: Timestamp) -> Absences {
+        self.caches.clusters.absences.lock().with(&self.options.presence.absences(now), now)
+    }
+
+    /// Lets these offline Clusters, and no others, go to these changes without a turn.
+    pub fn release(&self, released: HashMap<Key, Digest>) {
+        let before = std::mem::replace(&mut *self.memories.released.lock(), released.clone());
+        let new = released.iter().filter(|(key, change)| before.get(key) != Some(change));
+        new.for_each(|(key, _)| self.runners.clusters.wake(key));
     }
 
     /// The write that deletes a Cluster's Bundle, if that is ours to delete.

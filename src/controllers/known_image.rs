@@ -68,7 +68,7 @@ pub async fn recall(context: &Context, fleet: &Fleet<'_>) -> Result<Option<Strin
     }
     let applied = |report: StoredFleetAgent| {
         let Applied { image, mut sources, .. } = report.status.applied?;
-        sources.retain(|setting, _| setting == "image");
+        sources.retain(|setting, _| setting == "image" || setting == "fleetVersion");
         Some(Applied { image, sources, ..Applied::default() })
     };
     let agents = match context.client.list_all(Selector::default(), applied).await {

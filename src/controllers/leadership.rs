@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
+
 use super::{
     context::{Context, Options},
     fitness::{self, Unfit},
@@ -29,6 +31,8 @@ pub struct Timings {
 /// An upgrade or an API server's start can withhold a CRD or a right for a moment. Fleet is let in only
 /// after this, because it may redeploy agents.
 const LACK_PATIENCE: Duration = Duration::from_secs(15);
+/// A renewal that takes longer shows that the management cluster is away.
+const SLOW_RENEWAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Role {
@@ -143,6 +147,15 @@ impl Leadership {
     }
 
     async fn renew(&mut self) -> Result<Role, RequestError> {
+        let role = self.find_role().await;
+        match role {
+            Ok(_) => self.options.presence.note_answer(Timestamp::now(), self.timings.retry * 2 + SLOW_RENEWAL),
+            Err(_) => self.options.presence.note_failure(Timestamp::now()),
+        }
+        role
+    }
+
+    async fn find_role(&mut self) -> Result<Role, RequestError> {
         let started = Instant::now();
         let rival = |lease: &LeaseLock| printable(lease.rival().unwrap_or("another process"), 200);
         let role = if !self.own.hold(false).await? {

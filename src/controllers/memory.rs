@@ -4,26 +4,24 @@
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    hash::{BuildHasher as _, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
     time::Duration,
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 
 use crate::{
-    agent::{check::Check, endpoint::Endpoint, given::Given, kubeconfig_rules::SecretSummary},
+    agent::{check::Check, endpoint::Endpoint, given::Given, inputs::Doubt, kubeconfig_rules::SecretSummary},
     api::{
         Cluster, Key, ObjectExt,
-        fleet_agent::{Change, Evidence},
+        fleet_agent::{Change, Evidence, LastTurn, Turn},
     },
     digest::Digest,
     fleet::version::Version,
-    rollout::Position,
+    rollout::{Position, Why},
 };
 
 #[derive(Clone, Default)]
@@ -40,8 +38,15 @@ pub struct Memory {
     pub given: Given,
     /// The FleetAgent has it too, once that is written.
     pub evidence: Option<Box<Evidence>>,
-    /// Where it stood in a rollout, and in which [epoch](Memories::epoch).
+    /// Where it stood in a rollout, and with which [inputs](Memories::epoch).
     pub position: Option<(Position, u64)>,
+    /// The check-in after which it was found silent.
+    pub silent_after: Option<Timestamp>,
+    /// As in [`Record`](crate::agent::inputs::Record).
+    pub doubt: Option<Box<Doubt>>,
+    pub pending_at: Option<Timestamp>,
+    /// How far its cluster's clock is ahead of ours, and when that was measured.
+    pub clock_offset: Option<(SignedDuration, Timestamp)>,
     /// The settings whose change is in the history, and is not complete.
     pub underway: Option<Digest>,
     pub has_credential_in_use: bool,
@@ -58,6 +63,14 @@ pub struct Memory {
     pub edits: Option<[u64; 3]>,
 }
 
+/// What a FleetAgent has refused to store.
+#[derive(Clone)]
+pub struct Unwritten {
+    pub retry_at: Timestamp,
+    /// They stand in for the stored ones. An admission counts only once it is stored, so it is not kept.
+    pub turns: Option<(Option<Turn>, Option<LastTurn>)>,
+}
+
 #[derive(Default)]
 pub struct Memories {
     /// Boxed, because up to half of a map's places are empty.
@@ -66,10 +79,12 @@ pub struct Memories {
     conflicts: Mutex<HashMap<Key, Key>>,
     /// The ConfigMap's pull Secrets.
     pub pull_secrets: Mutex<HashMap<Key, (u64, Arc<Secret>)>>,
-    epoch: AtomicU64,
+    /// How often what all Clusters share has changed, and when it last did.
+    edits: Mutex<(u64, Timestamp)>,
+    pub unwritten: Mutex<HashMap<Key, Unwritten>>,
     /// When each Cluster's agent last finished applying a BundleDeployment.
     pub last_work: Mutex<HashMap<Key, Timestamp>>,
-    /// Offline Clusters that may go to these settings without a turn.
+    /// Offline Clusters that may go to these changes without a turn.
     pub released: Mutex<HashMap<Key, Digest>>,
     /// The versions of Fleet's Deployment and its agent image, and since when they have been these.
     pub versions: Mutex<Option<([Version; 2], Timestamp)>>,
@@ -104,17 +119,21 @@ impl Memories {
         self.conflicts.lock().iter().filter(|(_, rival)| *rival == key).map(|(blocked, _)| blocked.clone()).collect()
     }
 
-    /// Counts changes to what all Clusters share. A position from an earlier epoch is unknown.
-    pub fn epoch(&self) -> u64 {
-        self.epoch.load(Ordering::Relaxed)
+    /// Changes with what all Clusters share, and with the labels that choose this one's policies. A position from
+    /// another epoch is unknown.
+    pub fn epoch(&self, cluster: &Cluster) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((self.edits.lock().0, cluster.labels()))
     }
 
     pub fn begin_epoch(&self) {
-        self.epoch.fetch_add(1, Ordering::Relaxed);
+        let mut edits = self.edits.lock();
+        *edits = (edits.0 + 1, Timestamp::now());
     }
 
-    pub fn position(&self, key: &Key) -> Position {
-        let known = self.peek(key, |memory| memory.position).filter(|(_, epoch)| *epoch == self.epoch());
-        known.map(|(position, _)| position).unwrap_or_default()
+    pub fn position(&self, cluster: &Cluster) -> Position {
+        let known = self.peek(&cluster.key, |memory| memory.position.clone());
+        let unknown =
+            || Position { not_before: Some(self.edits.lock().1), why: Why::new("NoReport", ""), ..Position::default() };
+        known.filter(|(_, epoch)| *epoch == self.epoch(cluster)).map_or_else(unknown, |(position, _)| position)
     }
 }

@@ -13,6 +13,7 @@ mod known_image;
 pub mod leadership;
 mod members;
 mod memory;
+pub mod presence;
 mod registration;
 mod remedies;
 mod rollout;

@@ -37,7 +37,8 @@ pub fn connect(context: &Arc<Context>) {
     listen(context, &caches.config, |context, _, old, new| settings_changed(context, old != new));
     listen(context, &caches.controller, |context, _, old, new| settings_changed(context, old != new));
     listen(context, &caches.policies, |context, _, old, new| {
-        if old.map(|policy| &policy.rules) != new.map(|policy| &policy.rules) {
+        if old.map(|it| (&it.rules, &it.selector, it.priority)) != new.map(|it| (&it.rules, &it.selector, it.priority))
+        {
             shared_input_changed(context);
         }
         context.wake_rollouts();
@@ -45,7 +46,7 @@ pub fn connect(context: &Arc<Context>) {
     listen(context, &caches.clusters, cluster_changed);
     listen(context, &caches.secrets, secret_changed);
     listen(context, &caches.reports, |context, key, old, new| {
-        if old.and_then(|report| report.turn.as_ref()) != new.and_then(|report| report.turn.as_ref()) {
+        if old.map(|report| &report.turn) != new.map(|report| &report.turn) {
             context.wake_rollouts();
         }
         if old.is_some() && old != new {
@@ -117,6 +118,7 @@ fn settings_changed(context: &Context, has_changed: bool) {
 fn shared_input_changed(context: &Context) {
     context.memories.begin_epoch();
     context.wake_all_clusters();
+    context.wake_rollouts();
 }
 
 /// Wakes the Cluster and its agent's requests, or the clean-up if it is gone.
@@ -153,6 +155,7 @@ fn cluster_changed(context: &Context, key: &Key, old: Option<&Cluster>, new: Opt
     let is_edited =
         old.zip(new).is_none_or(|(old, new)| old.generation() != new.generation() || old.labels() != new.labels());
     if is_edited {
+        context.wake_rollouts();
         context.memories.blocked_by(key).iter().for_each(|blocked| context.runners.clusters.wake(blocked));
         if key.name() == names::LOCAL_CLUSTER {
             context.wake_bootstrap();

@@ -13,6 +13,13 @@ pub fn with_private_registry(image: &str, default_registry: &str, private_regist
     segments.filter(|segment| !matches!(*segment, "" | ".")).collect::<Vec<_>>().join("/")
 }
 
+/// Whether it can name an image. A lone version, such as `v0.16.1`, would name a repository.
+pub fn is_reference(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
+    let is_version = text.trim_start_matches('v').chars().all(|c| c.is_ascii_digit() || c == '.');
+    text.chars().all(is_allowed) && !is_version && !text.contains("//") && !text.ends_with([':', '/', '@'])
+}
+
 pub fn tag(image: &str) -> Option<&str> {
     let named = image.split('@').next()?;
     named.rsplit('/').next()?.split_once(':').map(|(_, tag)| tag)

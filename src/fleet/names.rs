@@ -10,6 +10,9 @@ pub const CONTROLLER: &str = "fleet-controller";
 pub const FLEET_LEASE: &str = "fleet-agentmanagement-lock";
 /// The agent's workload, ServiceAccount, ConfigMap and credential Secret.
 pub const AGENT: &str = "fleet-agent";
+/// The agent's own container, and those that register and check in up to v0.11. Any other is someone else's.
+pub const AGENT_CONTAINERS: [&str; 3] = [AGENT, "fleet-agent-register", "fleet-agent-clusterstatus"];
+pub const OS_LABEL: &str = "kubernetes.io/os";
 pub const BOOTSTRAP_SECRET: &str = "fleet-agent-bootstrap";
 /// Ours: holds the old credential from a re-registration until the agent is back.
 pub const PREVIOUS_CREDENTIAL: &str = "fleet-agent-previous";

@@ -43,6 +43,8 @@ pub enum Feature {
     LocalClusterTolerations,
     /// Fleet no longer imports a Cluster anew at each start when its Secret overrides the URL or CA.
     SecretAwareConfigCheck,
+    /// A Bundle's Helm values travel in a Secret.
+    ValuesInSecrets,
 }
 
 impl Version {
@@ -69,12 +71,33 @@ impl Version {
             Feature::PullSecrets => (v(16, 0), Self::NEWEST),
             Feature::NamedTokens => (v(16, 0), Self::NEWEST),
             Feature::AgentReadsConfigMaps => (v(16, 0), Self::NEWEST),
+            Feature::ValuesInSecrets if self.minor == 10 => (v(10, 11), Self::NEWEST),
+            Feature::ValuesInSecrets if self.minor == 11 => (v(11, 6), Self::NEWEST),
+            Feature::ValuesInSecrets => (v(12, 1), Self::NEWEST),
         };
         (first..=last).contains(&self)
     }
 
     pub fn is_supported(self) -> bool {
         (Self::OLDEST..=Self::NEWEST).contains(&self)
+    }
+
+    /// The rest of a sentence about an image of a version that is not supported.
+    pub fn unsupported(self) -> String {
+        format!("is Fleet {self}, but this operator knows {} to {}", Self::OLDEST.minor(), Self::NEWEST)
+    }
+
+    /// Why an agent of this version cannot work with that controller, as the rest of a sentence about its image.
+    pub fn mismatch_with(self, controller: Self) -> Option<String> {
+        let has_values = |version: Self| version.has(Feature::ValuesInSecrets);
+        let why = match () {
+            () if self.minor() > controller.minor() => "is newer, and needs fields and rights that this Fleet lacks",
+            () if (has_values(controller) || controller > Self::NEWEST) && !has_values(self) => {
+                "reads no Helm values from Secrets, so it would install charts without their values"
+            }
+            () => return None,
+        };
+        Some(format!("is Fleet {self}, and Fleet's controller is {controller}. That agent {why}"))
     }
 
     /// The version without its patch number.
@@ -128,6 +151,21 @@ mod tests {
     fn a_minor_version_means_its_newest_patch() {
         assert!("v0.14".parse::<Version>().unwrap().has(Feature::RecreateOnHostNetwork));
         assert!(!v(14, 1).has(Feature::RecreateOnHostNetwork));
+    }
+
+    #[test]
+    fn an_agent_may_be_older_than_its_controller_unless_it_would_lose_helm_values() {
+        for (agent, controller, fits) in [
+            (v(13, 15), v(16, 1), true),
+            (v(16, 3), v(16, 1), true),
+            (v(16, 0), v(15, 6), false),
+            (v(12, 0), v(12, 1), false),
+            (v(11, 5), v(17, 0), false),
+            (v(10, 11), v(16, 1), true),
+            (v(10, 2), v(11, 5), true),
+        ] {
+            assert_eq!(agent.mismatch_with(controller).is_none(), fits, "{agent} with {controller}");
+        }
     }
 
     #[test]

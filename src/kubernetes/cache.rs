@@ -13,6 +13,7 @@ use std::{
 };
 
 use futures::{StreamExt as _, TryStreamExt as _, future::BoxFuture, stream::BoxStream};
+use jiff::Timestamp;
 use kube::runtime::{
     reflector::{ObjectRef, Store, store::Writer},
     watcher::Event,
@@ -27,7 +28,10 @@ use super::{
     lean::Lean,
     watch::watch,
 };
-use crate::api::{Key, Kind, ObjectExt};
+use crate::{
+    absences::Absences,
+    api::{Key, Kind, ObjectExt},
+};
 
 /// Hears of each change: the key, the old value and the new one.
 type Listener<T> = Box<dyn Fn(&Key, Option<&T>, Option<&T>) + Send + Sync>;
@@ -99,6 +103,8 @@ pub struct Cache<T> {
     /// Also notifies on every change of an entry.
     status: watch::Sender<Status>,
     has_failed: AtomicBool,
+    /// When it was not up to date.
+    pub absences: Mutex<Absences>,
 }
 
 struct Content<T> {
@@ -151,6 +157,7 @@ impl<T: Clone + Send + Sync + 'static> Cache<T> {
             listener: OnceLock::new(),
             status: watch::Sender::new(Status::Loading),
             has_failed: AtomicBool::default(),
+            absences: Mutex::new(Absences::from_the_start()),
         }
     }
 
@@ -220,6 +227,7 @@ impl<T: Clone + Send + Sync + 'static> Cache<T> {
                 vanished
                     .into_iter()
                     .for_each(|key| self.apply(Version { key, revision: 0, value: None }, Origin::List));
+                self.absences.lock().end(Timestamp::now());
                 self.status.send_replace(Status::Loaded);
             }
             Event::Apply(version) | Event::Delete(version) => self.apply(version, Origin::Watch),
@@ -274,6 +282,7 @@ impl<T: Clone + Send + Sync + 'static> Cache<T> {
             _ => format!("{error}."),
         };
         tracing::warn!("{message}");
+        self.absences.lock().begin(Timestamp::now());
         self.has_failed.store(true, Ordering::Relaxed);
         if *self.status.borrow() != Status::Loaded {
             let is_unknown = error.is_unknown_kind();

@@ -1,6 +1,9 @@
 //! An agent's state, as far as a rollout cares.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
+
+use arcstr::ArcStr;
+use jiff::Timestamp;
 
 use crate::{
     agent::{
@@ -8,97 +11,170 @@ use crate::{
         inputs::Inputs,
         plan::Outcome,
     },
-    api::fleet_agent::Phase,
     digest::Digest,
-    problem::Cause,
-    time,
+    problem::{Cause, printable},
 };
+
+const MAX_DETAIL_BYTES: usize = 200;
 
 /// Where a cluster stands, as its last reconcile found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stage {
+pub enum Standing {
     /// It has not been reconciled since the settings changed.
     #[default]
     Unknown,
-    Waiting {
-        is_paced: bool,
-        is_moving: bool,
-        is_offline: bool,
-    },
+    /// Its change waits for a turn or a window.
+    Waiting,
     /// Its change waits a little for something else.
     Delayed,
     /// It cannot change for now.
     Aside,
+    /// Its reconciles keep failing, so its change may have begun or not.
+    Stuck,
+    /// It has no agent of ours.
+    Exempt,
     Changing,
     /// It has its settings, and has checked in with them.
     Proven,
     Failing,
+    /// In a rollback, it is well with what it had before.
+    Returned,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// A reason, as in a condition, and perhaps a server's words.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Why(pub &'static str, pub ArcStr);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Position {
-    pub stage: Stage,
-    /// Of all its settings.
-    pub target: Digest,
-    pub endpoint: Digest,
-    /// It works on that endpoint.
-    pub has_arrived: bool,
+    pub standing: Standing,
+    pub why: Why,
+    /// The digests of its paced settings and of all its settings, unless its input is invalid.
+    pub change: Option<[Digest; 2]>,
+    /// The same for all Clusters whose workloads share their paced settings.
+    pub group: Digest,
+    /// It has been given its paced settings, and has not been rolled back.
+    pub has_the_change: bool,
+    pub is_well: bool,
+    pub is_down: bool,
+    pub is_silent: bool,
+    /// A user holds or has paused it.
+    pub is_held: bool,
     /// It was checked after its soak.
     pub has_soaked: bool,
-    /// Added to the timeout, for an agent whose next check-in we can only wait for.
-    pub grace: Duration,
+    /// It waits for a turn, and not only for a window or for other agents to try an endpoint.
+    pub is_paced: bool,
+    pub changes_pod: bool,
+
+    /// The wanted management URL, CA and TLS mode, and which of them it waits to be given.
+    pub endpoint: [Digest; 3],
+    pub moves: [bool; 3],
+    pub has_arrived: bool,
+    pub has_failed_to_move: bool,
+
+    /// Its turn's time starts no earlier.
+    pub not_before: Option<Timestamp>,
+    /// Its check-in period, if a check-in is all that it owes.
+    pub owed_check_in: Duration,
+    /// We do not learn when its pod starts, so its time always includes the wait for that check-in.
+    pub is_self_registered: bool,
 }
 
 impl Position {
     pub fn new(inputs: &Inputs, outcome: &Outcome) -> Self {
-        let (Outcome { state, health, .. }, is_imported) = (outcome, inputs.settings().is_imported);
-        let is_heard = inputs.last_seen.is_some() && !inputs.sources.is_silent;
-        let is_proven =
-            is_heard && if is_imported { health.is_proven } else { has_proved_itself(inputs, health.is_proven) };
-        let has_turn = inputs.pacing.has_turn;
-        let stage = match state {
-            AgentState::Held(Hold::Rollout | Hold::MoveTrial) => Stage::Waiting {
-                is_paced: inputs.awaits_turn(),
-                is_moving: outcome.is_shared_move,
-                is_offline: !is_heard,
-            },
-            AgentState::Held(Hold::FleetUpgrade { .. } | Hold::WorkInProgress { .. }) => Stage::Delayed,
-            AgentState::Failed(it) if has_turn && matches!(it.cause, Cause::Rejected | Cause::ManagementError) => {
-                Stage::Failing
-            }
-            // A change that has begun keeps its turn, and runs into the timeout.
-            AgentState::Failed(_) | AgentState::Paused if has_turn && inputs.record.is_underway => Stage::Changing,
-            AgentState::RolledBack | AgentState::MoveFailed => Stage::Failing,
-            _ if outcome.has_settings && health.pod_trouble.is_some() => Stage::Failing,
-            _ if outcome.has_settings && is_proven => Stage::Proven,
-            _ if outcome.has_settings => Stage::Changing,
-            AgentState::UpToDate | AgentState::Moving { .. } | AgentState::AwaitingAgent { .. } => Stage::Changing,
-            AgentState::AwaitingDelivery | AgentState::AwaitingKubernetes => Stage::Changing,
-            AgentState::Held(_) | AgentState::Paused | AgentState::Failed(_) => Stage::Aside,
-            AgentState::Differs | AgentState::Skipped | AgentState::Disabled => Stage::Aside,
+        let (Outcome { state, health, .. }, is_self_registered) = (outcome, !inputs.settings().is_imported);
+        let is_silent = inputs.heard_at.is_none() || inputs.sources.is_silent;
+        let is_well = outcome.is_well && !(is_self_registered && inputs.record.is_applying);
+        let is_running = outcome.has_settings && !health.is_starting;
+        let why = match (state, &health.pod_trouble) {
+            (AgentState::Failed(problem), _) => Why::new(problem.cause.name(), &problem.message),
+            (AgentState::RolledBack | AgentState::MoveFailed, _) => Why::new(state.reason(), &state.message()),
+            (_, Some(trouble)) => Why::new("PodCannotStart", trouble),
+            _ if inputs.heard_at.is_none() => Why::new("Registering", ""),
+            _ if is_silent => Why::new("AgentSilent", ""),
+            (AgentState::UpToDate, _) => Why::new("NotCheckedIn", ""),
+            (AgentState::Held(hold), _) => Why::new(hold.into(), ""),
+            _ => Why::new(state.reason(), ""),
         };
         Self {
-            stage,
-            target: inputs.desired.digest,
-            endpoint: inputs.settings().endpoint_digest(),
-            has_arrived: is_imported && is_heard && outcome.has_settings && !health.is_registering,
+            standing: standing(inputs, outcome, is_well),
+            why,
+            change: Some([inputs.desired.change, inputs.desired.digest]),
+            group: inputs.desired.group,
+            has_the_change: (outcome.has_settings || inputs.has_had_the_change()) && !inputs.is_being_returned(),
+            is_well,
+            is_down: outcome.is_down,
+            is_silent,
+            is_held: inputs.pacing.is_held_by_user || inputs.is_frozen(),
             has_soaked: inputs.pacing.has_soaked,
-            grace: if is_imported { Duration::ZERO } else { inputs.checkin_period() },
+            is_paced: inputs.pacing.is_paced && !inputs.has_had_the_change(),
+            changes_pod: outcome.changes_pod,
+            endpoint: inputs.settings().endpoint_parts(),
+            moves: outcome.moves,
+            has_arrived: !is_self_registered && !is_silent && outcome.has_settings && !health.is_registering,
+            has_failed_to_move: outcome.has_failed_to_move,
+            not_before: state
+                .hold()
+                .and_then(Hold::until)
+                .filter(|_| !matches!(state.hold(), Some(Hold::Window { .. }))),
+            owed_check_in: if is_self_registered || is_running { inputs.checkin_period() } else { Duration::ZERO },
+            is_self_registered,
         }
+    }
+
+    /// For a Cluster of which nothing more is known.
+    pub fn only(standing: Standing, why: Why) -> Self {
+        Self { standing, why, ..Self::default() }
     }
 }
 
-/// For an agent that we cannot reach: it has applied its Bundle, and checked in since its turn began.
-fn has_proved_itself(inputs: &Inputs, is_delivered: bool) -> bool {
-    let has_arrived = inputs.turn().is_none_or(|turn| {
-        let has_checked_in = match turn.phase {
-            Phase::Admitted => false,
-            Phase::Soaking => true,
-            Phase::Changing | Phase::Failed => {
-                inputs.record.heard_at > Some(time::after(turn.since.0, Duration::from_secs(1)))
-            }
-        };
-        has_checked_in && is_delivered && turn.target == inputs.desired.digest.to_string()
-    });
-    has_arrived && !inputs.record.is_applying
+fn standing(inputs: &Inputs, outcome: &Outcome, is_well: bool) -> Standing {
+    let (Outcome { state, health, .. }, has_turn) = (outcome, inputs.pacing.has_turn);
+    let with_its_settings = match (&health.pod_trouble, is_well) {
+        (Some(_), _) => Standing::Failing,
+        // A soak starts over if the agent falls silent.
+        (None, true) if !(has_turn && inputs.sources.is_silent) => Standing::Proven,
+        (None, _) => Standing::Changing,
+    };
+    match state {
+        _ if inputs.pacing.is_rolling_back => match is_well && outcome.interim.as_ref().is_none_or(|it| it.is_complete)
+        {
+            true => Standing::Returned,
+            false => Standing::Changing,
+        },
+        AgentState::Failed(it) if has_turn && matches!(it.cause, Cause::Rejected | Cause::ManagementError) => {
+            Standing::Failing
+        }
+        // A change that has begun keeps its turn, and runs into the timeout.
+        AgentState::Failed(_) | AgentState::Paused if has_turn && inputs.record.is_underway => Standing::Changing,
+        AgentState::RolledBack | AgentState::MoveFailed => Standing::Failing,
+        _ if outcome.has_settings => with_its_settings,
+        AgentState::Held(Hold::MoveTrial) => Standing::Waiting,
+        // What waits is the Cluster's own edit, or a repair.
+        AgentState::Held(_) | AgentState::Paused if inputs.has_had_the_change() => with_its_settings,
+        AgentState::Held(Hold::Rollout | Hold::Window { .. }) => Standing::Waiting,
+        AgentState::Held(Hold::FleetUpgrade { .. } | Hold::WorkInProgress { .. }) => Standing::Delayed,
+        AgentState::UpToDate | AgentState::Moving { .. } | AgentState::AwaitingAgent { .. } => Standing::Changing,
+        AgentState::AwaitingDelivery | AgentState::AwaitingKubernetes => Standing::Changing,
+        // We cannot look at it, but it has checked in since its last change, and needs none now.
+        AgentState::Failed(_) if inputs.is_settled() && inputs.turn().is_none() && is_back(inputs) => Standing::Proven,
+        AgentState::Held(_) | AgentState::Paused | AgentState::Failed(_) | AgentState::Differs => Standing::Aside,
+        AgentState::Skipped | AgentState::Disabled => Standing::Exempt,
+    }
+}
+
+fn is_back(inputs: &Inputs) -> bool {
+    inputs.has_checked_in_after(inputs.record.report.restarted_at.unwrap_or(Timestamp::MIN))
+}
+
+impl Why {
+    pub fn new(reason: &'static str, detail: &str) -> Self {
+        Self(reason, printable(detail, MAX_DETAIL_BYTES).into())
+    }
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.1.is_empty() { f.write_str(self.0) } else { write!(f, "{}: {}", self.0, self.1) }
+    }
 }

@@ -14,7 +14,13 @@ use prometheus_client::{
     metrics::{MetricType, gauge::ConstGauge},
 };
 
-use crate::{api::Key, fleet::version::Version};
+use crate::{
+    api::{
+        Key,
+        agent_policy::{LAST_STAGE, RolloutStatus},
+    },
+    fleet::version::Version,
+};
 
 /// Enough to name the clusters in an alert. An outage of thousands is one page anyway.
 const MAX_TROUBLED_PER_STATE: usize = 20;
@@ -52,8 +58,8 @@ struct Fleet {
     /// Most agents have the same sources, so they share one list.
     source_lists: HashSet<Sources>,
     has_cluster_series: bool,
-    /// Each policy that paces rollouts, and whether it has halted.
-    rollouts: Vec<(Key, bool)>,
+    /// Each policy that paces rollouts.
+    rollouts: Vec<(Key, RolloutStatus)>,
 }
 
 #[derive(Clone, Default)]
@@ -87,7 +93,7 @@ impl Census {
         }
     }
 
-    pub fn record_rollouts(&self, rollouts: Vec<(Key, bool)>) {
+    pub fn record_rollouts(&self, rollouts: Vec<(Key, RolloutStatus)>) {
         self.0.lock().rollouts = rollouts;
     }
 
@@ -109,6 +115,22 @@ fn count(series: &mut Series, labels: &[(&'static str, &str)]) -> i64 {
     let total = series.entry(labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect()).or_default();
     *total += 1;
     *total
+}
+
+fn of_rollouts(rollouts: &[(Key, RolloutStatus)]) -> [Series; 3] {
+    let [mut halted, mut phases, mut progress] = <[Series; 3]>::default();
+    for (key, status) in rollouts {
+        let policy = ("policy", key.to_string());
+        halted.insert(vec![policy.clone()], status.has_failed().into());
+        phases.insert(vec![policy.clone(), ("phase", status.phase.clone())], 1);
+        let stages = status.stages.iter().map(|stage| (stage.name.as_str(), stage.counts));
+        for (stage, counts) in stages.chain(status.stages.is_empty().then_some((LAST_STAGE, status.counts))) {
+            for (state, count) in counts.named() {
+                progress.insert(vec![policy.clone(), ("stage", stage.into()), ("state", state.into())], count.into());
+            }
+        }
+    }
+    [halted, phases, progress]
 }
 
 impl Collector for Census {
@@ -142,11 +164,7 @@ impl Collector for Census {
                 count(&mut clusters, &[named(labels.state).as_slice(), &[("version", &version)]].concat());
             }
         }
-        let halted = fleet
-            .rollouts
-            .iter()
-            .map(|(key, is_halted)| (vec![("policy", key.to_string())], i64::from(*is_halted)))
-            .collect();
+        let [halted, phases, progress] = of_rollouts(&fleet.rollouts);
         drop(fleet);
         for ((setting, source), total) in sources {
             settings.insert(vec![("setting", setting.to_owned()), ("source", source.to_owned())], total);
@@ -157,6 +175,8 @@ impl Collector for Census {
             ("pending_changes", "Agents with a change that is held, or that --observe would make.", pending),
             ("held_agents", "Agents whose change is held, by the reason.", held),
             ("rollout_halted", "1 if the policy's rollout has used up its failure budget.", halted),
+            ("rollout_phase", "1 for the phase that the policy's rollout is in.", phases),
+            ("rollout_clusters", "The Clusters of each policy's rollout, by stage and progress.", progress),
             ("troubled_agents", "Agents that need attention.", troubles),
             ("troubled_cluster_info", "Names the first troubled clusters of each state.", troubled),
             ("cluster_info", "Every cluster, with --cluster-metrics.", clusters),

@@ -164,15 +164,7 @@ fn status_puts_trouble_first_and_explain_tells_why() {
 #[test]
 fn the_examples_apply_and_render_gives_offline_what_the_operator_installs() {
     let bed = bed();
-    let kubectl = |arguments: &[&str]| {
-        let mut kubectl = tool("kubectl");
-        kubectl
-            .arg("--kubeconfig")
-            .arg(bed.management.kubeconfig_file(&bed.management))
-            .arg("--cache-dir")
-            .arg(scratch_dir("cache"));
-        succeeds(kubectl.current_dir(project_file("")).args(arguments))
-    };
+    let kubectl = |arguments: &[&str]| succeeds(bed.management.kubectl(arguments).current_dir(project_file("")));
     kubectl(&["apply", "-f", "examples"]);
     bed.kubeconfig_secret("edge", json!({}));
     let _operator = bed.operator(&[]);

@@ -164,13 +164,7 @@ fn kubectl_shows_the_fleet_at_a_glance() {
     let _running = running(&bed, &["edge"], &[]);
     bed.edit("edge", json!({"hostNetwork": true}));
     bed.wait_for("edge", "Ready");
-    let mut kubectl = tool("kubectl");
-    kubectl
-        .arg("--kubeconfig")
-        .arg(bed.management.kubeconfig_file(&bed.management))
-        .arg("--cache-dir")
-        .arg(scratch_dir("cache"));
-    let table = String::from_utf8(kubectl.args(["get", "fleetagents", "-A"]).output().unwrap().stdout).unwrap();
+    let table = succeeds(&mut bed.management.kubectl(&["get", "fleetagents", "-A"]));
     let rows: Vec<Vec<&str>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(rows[0], ["NAMESPACE", "NAME", "READY", "STATE", "VERSION", "CHANGE", "BECAUSE", "CHANGED"]);
     assert_eq!(rows[1][..7], [WORKSPACE, "edge", "True", "Ready", "v0.16.1", "Rollout", "hostNetwork"]);

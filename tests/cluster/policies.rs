@@ -43,7 +43,8 @@ fn an_invalid_policy_is_refused_or_changes_nothing_and_says_why() {
     let bed = bed();
     let _running = running(&bed, &["edge"], &[]);
     for (name, spec) in [
-        ("other", json!({})),
+        ("other", json!({"rollout": {"onFailure": "Ignore"}})),
+        ("other", json!({"windows": [{"schedule": "0 2 * * *"}]})),
         ("default", json!({"rollout": {"maxConcurrent": 0}})),
         ("default", json!({"rollout": {"soak": "1d"}})),
         ("default", json!({"tolerations": "all"})),

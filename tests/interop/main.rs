@@ -4,6 +4,7 @@ mod agents;
 mod differential;
 mod healing;
 mod owners;
+mod policies;
 mod rancher;
 mod switching;
 

@@ -8,15 +8,20 @@ use super::normalise;
 use crate::{
     agent::{
         field::{Field, Part},
-        render::workload::{CONTAINER_NAMES, OS_LABEL, Place, VOLUME_NAMES, places},
+        render::{
+            patch::{self, CONTAINER_LISTS},
+            places::{Place, VOLUME_NAMES, places},
+        },
         workload::{Workload, name_of},
     },
     api::marks,
-    fleet::image,
+    fleet::{
+        image,
+        names::{AGENT_CONTAINERS, OS_LABEL},
+    },
     json::{self, JsonExt, or_null},
+    policy::strategic_merge,
 };
-
-const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
 /// FleetAgents store digests of a [`view`] in `status.admitted`, so this list never changes. Any other field is left
 /// out of a view while it is empty, and so a new setting leaves those digests as they are.
@@ -69,7 +74,7 @@ pub fn differences(wanted: &Workload, live: &Workload) -> Differences {
 }
 
 pub fn first_image(workload: &Workload) -> &str {
-    ours(workload.pod_spec().at("/containers"), &CONTAINER_NAMES).next().map_or("", |it| it.text("/image"))
+    ours(workload.pod_spec().at("/containers"), &AGENT_CONTAINERS).next().map_or("", |it| it.text("/image"))
 }
 
 fn ours<'a>(list: &'a Value, names: &'a [&str]) -> impl Iterator<Item = &'a Value> {
@@ -96,7 +101,7 @@ fn normalised(field: Field, holder: &Value, key: &str) -> Value {
 pub fn view(workload: &Workload) -> BTreeMap<&'static str, Vec<Value>> {
     let (pod, mut view) = (workload.pod_spec(), BTreeMap::<_, Vec<Value>>::new());
     let mut containers: Vec<&Value> =
-        CONTAINER_LISTS.iter().flat_map(|list| ours(&pod[list], &CONTAINER_NAMES)).collect();
+        CONTAINER_LISTS.iter().flat_map(|list| ours(&pod[list], &AGENT_CONTAINERS)).collect();
     containers.sort_by_key(|container| name_of(container));
     let mut add = |field: Field, value| view.entry(field.name()).or_default().push(value);
     for (field, place) in places() {
@@ -112,6 +117,10 @@ pub fn view(workload: &Workload) -> BTreeMap<&'static str, Vec<Value>> {
             add(own.map_or(Field::Env, |(field, _)| field), json!([name_of(container), variable]));
         }
     }
+    let additions = patch::additions(workload);
+    if !additions.is_null() {
+        add(Field::PodTemplate, patch::project(workload.template(), &additions));
+    }
     view.retain(|name, values| {
         values.iter().any(|value| !value.is_null()) || ALWAYS_IN_VIEW.iter().any(|field| field.name() == *name)
     });
@@ -126,14 +135,22 @@ pub fn merged(wanted: &Workload, live: &Workload) -> Workload {
         json::set(&mut merged.spec, &["strategy"], json!({"type": strategy}));
     }
     if !differences(wanted, live).template.is_empty() {
-        merged.set_pod_spec(merged_pod(wanted.pod_spec(), live.pod_spec()));
+        json::set(&mut merged.spec, &["template"], merged_template(wanted, live));
     }
-    merged
+    patch::with_additions(merged, &patch::additions(wanted))
+}
+
+fn merged_template(wanted: &Workload, live: &Workload) -> Value {
+    let (mut template, additions) = (live.template().clone(), patch::additions(wanted));
+    patch::remove(&mut template, &patch::additions(live));
+    let pod = merged_pod(wanted.pod_spec(), &template["spec"]);
+    json::set(&mut template, &["spec"], pod);
+    if additions.is_null() { template } else { strategic_merge::merged(&template, &additions) }
 }
 
 /// Whether a pod template holds anything that is not ours. A live one may, but a Bundle's must not.
 pub fn has_foreign_parts(wanted: &Workload, other: &Workload) -> bool {
-    merged_pod(wanted.pod_spec(), other.pod_spec()) != *wanted.pod_spec()
+    merged_template(wanted, other)["spec"] != *wanted.pod_spec()
 }
 
 fn merged_pod(wanted: &Value, live: &Value) -> Value {
@@ -148,7 +165,7 @@ fn merged_pod(wanted: &Value, live: &Value) -> Value {
             let existing = live[list].items("").iter().find(|other| name_of(other) == name_of(container));
             existing.map_or_else(|| container.clone(), |existing| merged_container(container, existing))
         });
-        json::set(&mut pod, &[list], with_foreign(containers.collect(), &live[list], &CONTAINER_NAMES));
+        json::set(&mut pod, &[list], with_foreign(containers.collect(), &live[list], &AGENT_CONTAINERS));
     }
     pod
 }
@@ -175,6 +192,8 @@ fn replace(holder: &mut Value, wanted: &Value, field: Field, key: &str) {
 }
 
 fn with_foreign(mut items: Vec<Value>, live: &Value, our_names: &[&str]) -> Value {
-    items.extend(live.items("").iter().filter(|item| !our_names.contains(&name_of(item))).cloned());
+    let is_wanted = |name: &str| items.iter().any(|item| name_of(item) == name);
+    let foreign = live.items("").iter().filter(|item| !our_names.contains(&name_of(item)) && !is_wanted(name_of(item)));
+    items.extend(foreign.cloned().collect::<Vec<_>>());
     or_null(items)
 }

@@ -20,6 +20,7 @@ use crate::{
         compare::{self, template},
         field::{Field, Part},
         inputs::{Inputs, Record},
+        previous::{ANNOTATION, Previous},
         render::{self, Manifests},
         settings::Settings,
         snapshot::{LiveAgent, Snapshot},
@@ -53,13 +54,15 @@ pub struct Comparison<'a> {
     pub inputs: &'a Inputs,
     pub snapshot: &'a Snapshot,
     pub now: Timestamp,
-    /// The wanted ones, with the old endpoint after a rollback.
+    /// The wanted or the interim ones, with the old endpoint after a move has failed.
     pub settings: Cow<'a, Settings>,
     /// The objects in the namespace where the agent should be.
     pub agent: LiveAgent<'a>,
     /// What the Bundle should hold, and the write that makes it so.
     pub objects: Vec<Object>,
     pub bundle_write: Option<Write>,
+    /// The annotation that keeps the way back.
+    pub previous: Option<String>,
     /// The agent is on its way from another namespace.
     pub is_moving: bool,
     pub endpoint_move: EndpointMove,
@@ -72,7 +75,8 @@ pub struct Comparison<'a> {
 
 impl<'a> Comparison<'a> {
     pub fn new(inputs: &'a Inputs, manifests: &Manifests, snapshot: &'a Snapshot, now: Timestamp) -> Self {
-        let (settings, live) = (inputs.settings(), snapshot.bundle.as_ref());
+        let settings = inputs.interim.as_ref().map_or(inputs.settings(), |interim| &interim.settings);
+        let (live, previous) = (snapshot.bundle.as_ref(), Previous::to_record(inputs, snapshot));
         let (agent, objects) =
             (snapshot.agent(&settings.namespace), manifests.with_workload(workload_kind(settings, snapshot)));
         let objects = bundle::respelt(objects, live);
@@ -82,11 +86,10 @@ impl<'a> Comparison<'a> {
             now,
             settings: Cow::Borrowed(settings),
             agent,
-            bundle_write: inputs
-                .sources
-                .bundle_owner
-                .as_ref()
-                .and_then(|uid| bundle::write(settings, &objects, uid, live, now)),
+            bundle_write: inputs.sources.bundle_owner.as_ref().and_then(|uid| {
+                bundle::write(settings, &objects, uid, live, previous.as_deref().map(|text| (ANNOTATION, text)), now)
+            }),
+            previous,
             objects,
             is_moving: !agent.is_running() && snapshot.formers().any(|former| former.workloads().next().is_some()),
             endpoint_move: EndpointMove::None,
@@ -104,9 +107,11 @@ impl<'a> Comparison<'a> {
     fn had_settings(&self) -> bool {
         let Inputs { desired, record, .. } = self.inputs;
         let with_its_labels = || Some(desired.digest_with(&serde_json::from_value(self.agent.config().labels).ok()?));
-        self.inputs.is_settled()
+        let has_had_the_wanted = self.inputs.is_settled()
             || record.given.settings.is_some()
-            || record.report.applied_digest.is_some_and(|applied| Some(applied) == with_its_labels())
+            || record.report.applied_digest.is_some_and(|applied| Some(applied) == with_its_labels());
+        // An interim for a lost agent is what it had. That of a rollback is not what it had last.
+        self.inputs.interim.as_ref().map_or(has_had_the_wanted, |interim| !interim.is_rollback)
     }
 
     /// Whether a change has begun and is not complete, so that the records are of neither its start nor its end.
@@ -197,10 +202,10 @@ impl<'a> Comparison<'a> {
 
     /// Whether the agent has a credential here, and has checked in since it stored it.
     pub fn has_checked_in(&self) -> bool {
-        let stored = self.agent.secret(names::AGENT).map(ObjectExt::created);
+        let stored = self.agent.secret(names::AGENT).map(|secret| self.snapshot.our_time(secret.created()));
         self.inputs.record.status.agent.namespace == self.agent.namespace
-            && stored.is_some()
-            && self.inputs.last_seen >= stored
+            && stored.is_some_and(|stored| !(self.is_changing() && self.inputs.is_in_doubt_about(stored)))
+            && self.inputs.heard_at >= stored
     }
 }
 

@@ -37,7 +37,8 @@ impl Comparison<'_> {
                 diff.write(Phase::StopFormerAgent, Write::change(live, &live.scaled(0)));
             }
             // On a lost node a pod ends only on paper, at the end of its grace period.
-            let has_pods = former.all_pods().any(|pod| pod.deleted().is_none_or(|end| end > self.now));
+            let has_pods =
+                former.all_pods().any(|pod| pod.deleted().is_none_or(|end| self.snapshot.our_time(end) > self.now));
             is_any_running |= former.is_running() || has_pods;
         }
         diff.wait = (is_any_running && self.is_moving).then_some(AgentState::AwaitingKubernetes);

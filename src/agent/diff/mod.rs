@@ -4,6 +4,7 @@
 //! A diff is a function of live objects only. So after a crash the next one is the rest of the last.
 
 mod comparison;
+mod evidence;
 mod identity;
 mod leftovers;
 mod moves;
@@ -25,7 +26,6 @@ use super::{
     bundle::LiveBundle,
     compare::template,
     field::{Field, Part},
-    health::{self, ObservedHealth},
     inputs::Inputs,
     render::{self, Manifests},
     snapshot::{Snapshot, is_ready},
@@ -66,7 +66,7 @@ pub fn may_roll_back(inputs: &Inputs, snapshot: &Snapshot, now: Timestamp) -> bo
 
 impl Comparison<'_> {
     fn of_all_parts(&self) -> Diff {
-        let mut diff = Diff { health: self.health(), ..Diff::default() };
+        let mut diff = self.evidence();
         if self.is_frozen_in_a_move() {
             self.explain_identity(&mut diff);
             return Diff { wait: Some(AgentState::Paused), ..diff };
@@ -100,18 +100,15 @@ impl Comparison<'_> {
         }
         self.classify(&mut diff);
         diff.serves_generation = state.generation == Some(*self.settings.redeploy_generation);
-        diff.is_shared_move = self.is_shared_move(&diff);
+        diff.moves = self.moves(&diff);
+        self.name_the_rollback(&mut diff);
         diff.endpoint_wait = self.wait_for_endpoint(&state, &diff);
         diff
     }
 
     /// For an agent that registered itself.
     fn bundle_alone(&self) -> Diff {
-        let mut diff = Diff { is_working: !self.inputs.sources.is_silent, ..Diff::default() };
-        diff.health.is_proven = self.inputs.pacing.delivery.as_ref().is_none_or(|delivery| {
-            let has_it = self.snapshot.bundle.as_ref().is_some_and(|it| *delivery.manifest_id == it.manifest_id());
-            self.bundle_write.is_none() && has_it && !self.inputs.is_frozen()
-        });
+        let mut diff = Diff { is_working: !self.inputs.sources.is_silent, ..self.evidence() };
         let bundled = self.snapshot.bundle.as_ref().and_then(LiveBundle::workload);
         if let Some(bundled) = bundled.filter(|_| self.bundle_write.is_some()) {
             let wanted = self.wanted_workload();
@@ -119,7 +116,15 @@ impl Comparison<'_> {
         }
         self.write_bundle(&mut diff);
         diff.would_restart = diff.has(ChangeKind::Rollout);
+        self.name_the_rollback(&mut diff);
         diff
+    }
+
+    fn name_the_rollback(&self, diff: &mut Diff) {
+        if self.inputs.is_being_returned() && diff.has(ChangeKind::Rollout) && !diff.is_only_damage() {
+            diff.because(ChangeKind::Rollout, Part::Rollback, "the rollout has failed");
+            diff.reasons.rotate_right(1);
+        }
     }
 
     /// The Bundle is a reason of its own only when no other difference accounts for it.
@@ -144,26 +149,5 @@ impl Comparison<'_> {
         diff.is_working = current.credential().is_some() && current.pods().any(is_ready) && !sources.is_silent;
         diff.was_installed = self.inputs.record.status.agent_deployed_generation.is_some() && !self.is_moving;
         (diff.is_namespace_move, diff.bundle) = (self.is_moving, self.bundle_write.clone());
-    }
-
-    fn health(&self) -> ObservedHealth {
-        let (agent, has_checked_in) = (self.agent, self.has_checked_in());
-        let is_rolled_out = agent.workloads().all(|live| {
-            let wanted = live.replicas();
-            live.is_observed()
-                && live.status().updated_replicas == Some(wanted)
-                && agent.pods().count() as i64 == wanted
-        });
-        let (is_ready, newest) = (agent.pods().all(is_ready), agent.pods().map(crate::api::ObjectExt::created).max());
-        ObservedHealth {
-            pod_trouble: health::pod_trouble(agent),
-            is_starting: !is_ready,
-            is_registering: !has_checked_in,
-            is_proven: is_rolled_out
-                && is_ready
-                && has_checked_in
-                && newest.is_some()
-                && self.inputs.last_seen >= newest,
-        }
     }
 }

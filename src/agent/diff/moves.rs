@@ -12,12 +12,13 @@ use super::{
 };
 use crate::{
     agent::{
-        agent_state::{AgentState, ChangeKind},
+        agent_state::{AgentState, ChangeKind, MOVE_FAILED, Reason},
         endpoint::{Endpoint, ca_digest, normalised_url},
         field::Field,
+        health,
         inputs::Inputs,
         render,
-        settings::{Settings, Source},
+        settings::Settings,
         snapshot::{Access, LiveAgent, Snapshot},
         state::{Move, State},
     },
@@ -38,7 +39,7 @@ fn current_move(settings: &Settings, agent: LiveAgent) -> Option<Move> {
 pub fn progress(inputs: &Inputs, snapshot: &Snapshot, now: Timestamp) -> EndpointMove {
     let (settings, agent) = (inputs.settings(), snapshot.agent(&inputs.settings().namespace));
     let Some(record) = current_move(settings, agent) else { return EndpointMove::None };
-    let until = time::after(now.min(record.since.parse().unwrap_or_default()), inputs.sources.move_deadline);
+    let until = deadline(inputs, snapshot, now.min(record.since.parse().unwrap_or_default()), now);
     let old_token = agent.credential().map(|credential| Digest::of(credential.token).to_string() == record.credential);
     let can_return = agent.previous().is_some() && !snapshot.is_previous_dead;
     let is_on_old_endpoint = agent.access().is_some_and(|a| leads_elsewhere(&a, settings));
@@ -52,6 +53,18 @@ pub fn progress(inputs: &Inputs, snapshot: &Snapshot, now: Timestamp) -> Endpoin
         (_, None) if can_return => EndpointMove::Returning,
         (_, None) => EndpointMove::Failed,
     }
+}
+
+/// It counts only time in which the agent could have registered: we were there to answer, its container had started,
+/// and it had its Lease.
+fn deadline(inputs: &Inputs, snapshot: &Snapshot, since: Timestamp, now: Timestamp) -> Timestamp {
+    let span = inputs.sources.move_deadline.saturating_add(snapshot.lease_wait);
+    if inputs.record.report.deployed_reason == MOVE_FAILED {
+        return time::after(since, span);
+    }
+    let is_pending = health::is_pending(snapshot.agent(&inputs.settings().namespace));
+    let pending_at = if is_pending { Some(now) } else { inputs.record.pending_at };
+    inputs.record.absences.after(pending_at.unwrap_or(since).max(since), span)
 }
 
 fn leads_elsewhere(access: &Access, settings: &Settings) -> bool {
@@ -77,13 +90,10 @@ impl Comparison<'_> {
         diff.reasons.iter().any(|reason| reason.kind == ChangeKind::Reregister && MOVING_FIELDS.contains(&reason.field))
     }
 
-    /// Whether the move follows a value that the whole fleet shares.
-    pub fn is_shared_move(&self, diff: &Diff) -> bool {
-        let settings = &self.settings;
-        let sources =
-            MOVING_FIELDS.into_iter().zip([settings.url.source, settings.ca.source, settings.tls_mode.source]);
-        let has_changed = |field| diff.reasons.iter().any(|r| r.kind == ChangeKind::Reregister && r.field == field);
-        sources.into_iter().any(|(field, source)| source != Source::Secret && has_changed(field))
+    /// For [`Diff::moves`].
+    pub fn moves(&self, diff: &Diff) -> [bool; 3] {
+        let is_new = |reason: &&Reason| reason.kind == ChangeKind::Reregister && !reason.is_damage;
+        MOVING_FIELDS.map(|field| diff.reasons.iter().filter(is_new).any(|reason| reason.field == field))
     }
 
     /// Brings the record of the move up to date, for a write of the ConfigMap. `before` is as it was read.

@@ -57,7 +57,12 @@ pub struct Diff {
     pub has_begun: bool,
     pub is_working: bool,
     pub was_installed: bool,
-    pub is_shared_move: bool,
+    /// The agent runs what it was last given, and has checked in with that. It may have gone silent since.
+    pub is_well: bool,
+    /// The wanted workload is the one that it last ran well with.
+    pub is_revert: bool,
+    /// Which of the management URL, the CA and the TLS mode get a new value.
+    pub moves: [bool; 3],
 
     // For the plan's dry runs.
     pub is_namespace_move: bool,
@@ -125,6 +130,11 @@ impl Diff {
 
     pub fn is_forced(&self) -> bool {
         self.reasons.iter().any(|reason| reason.field == Field::RedeployAgentGeneration)
+    }
+
+    /// Whether it only takes back a change that has not worked, which nothing holds.
+    pub fn is_retreat(&self) -> bool {
+        self.is_revert && !self.is_well && !self.needs_restart()
     }
 
     pub fn restores_a_vital_part(&self) -> bool {

@@ -12,6 +12,7 @@ use crate::{
         agent_state::ChangeKind::{Restart, Update},
         compare::normalise,
         field::{Field, Part},
+        previous::Previous,
         render,
         settings::Settings,
         snapshot::{Snapshot, is_prunable},
@@ -104,9 +105,12 @@ impl Comparison<'_> {
         diff.write(Phase::Support, writes);
     }
 
-    /// A Secret stays until the live workload has let go of it too.
+    /// A Secret stays until the live workload has let go of it too, and while a rollback could need it.
     fn is_pull_secret_in_use(&self, name: &str) -> bool {
-        let mut referenced = self.agent.workloads().flat_map(|live| live.pod_spec().items("/imagePullSecrets"));
+        let previous = Previous::of(self.inputs, self.snapshot).filter(|_| self.inputs.pacing.is_paced);
+        let others = previous.iter().map(|previous| &previous.workload).chain(self.settings.kept_workload.as_deref());
+        let workloads = self.agent.workloads().chain(others);
+        let mut referenced = workloads.flat_map(|workload| workload.pod_spec().items("/imagePullSecrets"));
         self.settings.pull_secrets.iter().any(|wanted| wanted == name)
             || referenced.any(|secret| name_of(secret) == name)
     }

@@ -21,6 +21,7 @@ use crate::{
             template::{self, Differences},
         },
         field::{Field, Part},
+        previous,
         snapshot::is_ready,
         state::State,
         workload::Workload,
@@ -107,7 +108,10 @@ impl Comparison<'_> {
         if !self.is_moving {
             explain(&differences, &wanted, live, is_damage, diff);
         }
-        let next = same_kind.map_or_else(|| wanted.clone(), |live| template::merged(&wanted, live));
+        let mut next = same_kind.map_or_else(|| wanted.clone(), |live| template::merged(&wanted, live));
+        if let Some(text) = self.previous.as_ref().filter(|_| self.inputs.sources.bundle_owner.is_none()) {
+            next = next.with_annotation(previous::ANNOTATION, text);
+        }
         let write = same_kind.map_or_else(|| Some(Write::create(&next)), |live| Write::change(live, &next));
         diff.workload_write.clone_from(&write);
         diff.wanted.push(wanted.into());

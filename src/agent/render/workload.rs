@@ -4,101 +4,62 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::patch;
 use crate::{
     agent::{
-        field::{Field, Part},
         settings::Settings,
         workload::{self, Workload},
     },
     api::Kind,
     fleet::{
-        hashes, names,
+        hashes,
+        names::{self, OS_LABEL},
         tuning::{COPY_RESOURCES_VARIABLE, GVK_MAPPING_VARIABLE},
         version::Feature,
     },
     json::{JsonExt, or_null, without_nulls},
 };
 
-pub const OS_LABEL: &str = "kubernetes.io/os";
-const REGISTER_CONTAINER: &str = "fleet-agent-register";
-const STATUS_CONTAINER: &str = "fleet-agent-clusterstatus";
-/// Any other container or volume was injected by someone else, and is left alone.
-pub const CONTAINER_NAMES: [&str; 3] = [names::AGENT, REGISTER_CONTAINER, STATUS_CONTAINER];
-pub const VOLUME_NAMES: [&str; 2] = ["kube", "tmp"];
-
-/// Where a field shows in the pod template.
-#[derive(Clone, Copy)]
-pub enum Place {
-    /// A key of the pod's spec.
-    Pod(&'static str),
-    /// A key of each container of ours.
-    Container(&'static str),
-    /// A variable of ours. Any other belongs to [`Field::Env`].
-    Variable(&'static str),
-}
-
-/// What is listed here is compared and repaired, and must be rendered below.
-pub fn places() -> impl Iterator<Item = (Field, Place)> {
-    use {Field::*, Place::*};
-    let of = |field| -> &[Place] {
-        match field {
-            HostNetwork => &[Pod("hostNetwork")],
-            Affinity => &[Pod("affinity")],
-            Tolerations => &[Pod("tolerations")],
-            PriorityClass => &[Pod("priorityClassName")],
-            ImagePullSecrets => &[Pod("imagePullSecrets")],
-            SecurityContext => &[Pod("securityContext"), Container("securityContext")],
-            Image => &[Container("image")],
-            ImagePullPolicy => &[Container("imagePullPolicy")],
-            Debug => &[Container("command")],
-            Resources => &[Container("resources")],
-            Namespace => &[Variable("AGENT_SCOPE")],
-            CheckinInterval => &[Variable("CHECKIN_INTERVAL")],
-            BundleDeploymentWorkers => &[Variable("BUNDLEDEPLOYMENT_RECONCILER_WORKERS")],
-            DriftWorkers => &[Variable("DRIFT_RECONCILER_WORKERS")],
-            LeaseDuration => &[Variable("CATTLE_ELECTION_LEASE_DURATION")],
-            RetryPeriod => &[Variable("CATTLE_ELECTION_RETRY_PERIOD")],
-            RenewDeadline => &[Variable("CATTLE_ELECTION_RENEW_DEADLINE")],
-            GvkErrorMapping => &[Variable(GVK_MAPPING_VARIABLE)],
-            CopyResourcesDownstream => &[Variable(COPY_RESOURCES_VARIABLE)],
-            Part(self::Part::ServiceAccount) => &[Pod("serviceAccountName")],
-            Part(self::Part::NodeSelector) => &[Pod("nodeSelector")],
-            Part(self::Part::Volumes) => &[Pod("volumes"), Container("volumeMounts")],
-            Part(self::Part::Containers) => &[Container("name")],
-            // These show through other fields, or outside the pod template.
-            FleetVersion | Hardened | Env | Replicas | PodDisruptionBudget | Part(_) => &[],
-            ApiServerUrl | ApiServerCa | AgentTlsMode | ClientId => &[],
-            RedeployAgentGeneration | GarbageCollectionInterval => &[],
-        }
-    };
-    Field::all().flat_map(move |field| of(field).iter().map(move |place| (field, *place)))
-}
+const REGISTER_CONTAINER: &str = names::AGENT_CONTAINERS[1];
+const STATUS_CONTAINER: &str = names::AGENT_CONTAINERS[2];
 
 pub fn pod_labels() -> BTreeMap<String, String> {
     [("app".to_owned(), names::AGENT.to_owned())].into()
 }
 
-pub fn workload(settings: &Settings, kind: Kind) -> Workload {
-    let has = |feature| settings.version.has(feature);
+/// The pod template before any patch.
+pub fn template(settings: &Settings) -> Value {
     let mut metadata = json!({"labels": pod_labels()});
-    if has(Feature::NullCreationTimestamp) {
+    if settings.version.has(Feature::NullCreationTimestamp) {
         metadata["creationTimestamp"] = Value::Null;
     }
-    let mut spec = without_nulls(json!({
-        "replicas": has(Feature::AgentTuning).then_some(*settings.replicas),
-        "selector": {"matchLabels": pod_labels()},
-        "template": {"metadata": metadata, "spec": pod_spec(settings)},
-    }));
+    json!({"metadata": metadata, "spec": pod_spec(settings)})
+}
+
+pub fn workload(settings: &Settings, kind: Kind) -> Workload {
+    let has = |feature| settings.version.has(feature);
+    let replicas = json!(has(Feature::AgentTuning).then_some(*settings.replicas));
+    let (template, additions, replicas) = match (&settings.kept_workload, &*settings.pod_template) {
+        (Some(kept), _) => (kept.template().clone(), patch::additions(kept), kept.spec["replicas"].clone()),
+        (None, Some(patch)) => {
+            let patched = patch.apply(&template(settings));
+            (patched.clone(), patch::additions_in(&patched), replicas)
+        }
+        (None, None) => (template(settings), Value::Null, replicas),
+    };
+    let has_host_network = template["spec"]["hostNetwork"] == true;
+    let mut spec =
+        without_nulls(json!({"replicas": replicas, "selector": {"matchLabels": pod_labels()}, "template": template}));
     if kind == Kind::StatefulSet {
         spec["serviceName"] = names::AGENT.into();
         spec["updateStrategy"] = json!({});
-    } else if *settings.host_network && has(Feature::RecreateOnHostNetwork) {
+    } else if has_host_network && has(Feature::RecreateOnHostNetwork) {
         // Two pods on one node's network would fight over their ports.
         spec["strategy"] = json!({"type": "Recreate"});
     } else {
         spec["strategy"] = json!({});
     }
-    Workload::new(kind, &settings.key(names::AGENT), spec)
+    patch::with_additions(Workload::new(kind, &settings.key(names::AGENT), spec), &additions)
 }
 
 fn pod_spec(settings: &Settings) -> Value {

@@ -7,7 +7,6 @@ use super::{planning::settled, simulation::World};
 use crate::{
     agent::agent_state::{AgentState::*, Hold},
     api::Kind,
-    digest::Digest,
     json,
 };
 
@@ -104,6 +103,6 @@ fn undoing_an_edit_of_the_workload_waits_for_holds() {
 fn a_paused_cluster_gets_no_bundle_ahead_of_its_turn() {
     let mut world = settled();
     json::merge(&mut world.input.spec, &json!({"paused": true, "hostNetwork": true}));
-    world.pacing.shared = Some(Digest::of("new"));
+    world.pacing.is_paced = true;
     assert_eq!((world.plan().state(), world.plan().steps.len()), (Paused, 0));
 }

@@ -16,6 +16,7 @@ use crate::{
         given::Given,
         inputs::{Desired, Inputs, Pacing, Record, Sources},
         installation::Installation,
+        interim,
         plan::{Plan, plan},
         render::render,
         resolve::{Origins, resolve},
@@ -24,15 +25,12 @@ use crate::{
         unknown_version::KnownImage,
     },
     api::{
-        Cluster, Key, Kind, Object, ObjectExt, ObjectId, SecretExt, Verb, Write,
-        agent_policy::{PolicySet, StoredPolicy},
-        cluster::ClusterStatus,
-        fleet_agent::Evidence,
-        secret,
-        summary::FleetAgentSummary,
+        Cluster, Key, Kind, Object, ObjectExt, ObjectId, SecretExt, Verb, Write, agent_policy::StoredPolicy,
+        cluster::ClusterStatus, fleet_agent::Evidence, secret, summary::FleetAgentSummary,
     },
     fleet::{config::Config, image, names, tuning::Tuning},
     json,
+    policy::PolicySet,
     problem::Problem,
     time,
 };
@@ -82,11 +80,12 @@ impl Input {
             controller: None,
             forced_version: None,
         };
-        let policy: StoredPolicy = from_value(json!({"metadata": {}, "spec": self.policy})).unwrap();
+        let policy: StoredPolicy = from_value(json!({"metadata": {"namespace": "ws"}, "spec": self.policy})).unwrap();
+        let policies = PolicySet::for_cluster(&cluster, "ws", |_| vec![Arc::new(policy.clone().into())]).checked()?;
         resolve(Origins {
             secret: Some(&self.secret),
             known_image: self.known_image.as_ref(),
-            ..Origins::new(installation, &cluster, &PolicySet([Some(Arc::new(policy.into())), None]))
+            ..Origins::new(installation, &cluster, &policies)
         })
     }
 }
@@ -193,7 +192,8 @@ impl World {
                 ..Sources::default()
             },
             pacing: self.pacing.clone(),
-            last_seen: self.status.agent.last_seen,
+            heard_at: self.status.agent.last_seen,
+            interim: None,
             record: Record {
                 status: self.status.clone(),
                 report: Arc::new(self.report.clone()),
@@ -208,8 +208,10 @@ impl World {
     pub fn plan(&self) -> Planned {
         let (mut inputs, snapshot) = (self.inputs(), self.snapshot());
         // Unless a policy paces it, the one cluster is always given its turn.
-        inputs.pacing.has_turn |= inputs.pacing.shared.is_none();
-        let diff = diff(&inputs, &render(inputs.settings()), &snapshot, self.now());
+        inputs.pacing.has_turn |= !(inputs.pacing.is_paced || inputs.pacing.is_rolling_back);
+        inputs.interim = interim::choose(&inputs, &render(inputs.settings()), &snapshot, self.now()).map(Box::new);
+        let settings = inputs.interim.as_ref().map_or(inputs.settings(), |interim| &interim.settings);
+        let diff = diff(&inputs, &render(settings), &snapshot, self.now());
         let mut plan = plan(&inputs, &snapshot, &diff, gate(&inputs, &diff, None, self.now()));
         plan.fill_in(&[("token".to_owned(), "import".to_owned())].into());
         Planned { steps: [&plan.preparation[..], &plan.writes].concat(), diff, plan }

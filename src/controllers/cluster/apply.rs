@@ -119,7 +119,9 @@ impl Reconciler<'_> {
     fn record_change(&mut self, inputs: &mut Inputs, diff: &Diff, outcome: &Outcome, now: Timestamp) {
         let (Some(reason), restarts) = (diff.main_reason(), diff.kind() >= ChangeKind::Restart) else { return };
         // A rollback is news of its own, though it is part of the same change.
-        let is_rollback = outcome.state == AgentState::RolledBack && restarts;
+        let writes_it_back =
+            inputs.is_being_returned() && (diff.bundle.is_some() || inputs.sources.bundle_owner.is_none());
+        let is_rollback = (outcome.state == AgentState::RolledBack || writes_it_back) && restarts;
         if std::mem::replace(&mut inputs.record.is_underway, true) && !is_rollback {
             return;
         }
@@ -128,7 +130,9 @@ impl Reconciler<'_> {
         if restarts {
             metrics.census.count_restart(&self.cluster.key);
         }
-        unreported.push(report::change(&diff.reasons, diff.is_repair(), &inputs.desired.described, now));
+        // Interim settings come from none of the sources.
+        let described = if inputs.interim.is_some() { &[][..] } else { &inputs.desired.described };
+        unreported.push(report::change(&diff.reasons, diff.is_repair(), described, now));
         unreported.drain(..unreported.len().saturating_sub(report::HISTORY));
     }
 

@@ -7,7 +7,6 @@ use crate::{
     agent::{
         endpoint::{TlsMode, public_url},
         settings::Settings,
-        workload,
     },
     api::{Key, Kind, ObjectExt},
     controllers::{context::Context, error::Failure, remedies},
@@ -40,7 +39,7 @@ impl Downstream {
             context.downstream(Transport::new(kubeconfig.clone()).map_err(|refusal| refused(secret, refusal))?);
         let (server, kubeconfig_secret) = (public_url(kubeconfig.server()), secret.clone());
         let mut downstream = Self { client, is_management: None, server, kubeconfig_secret, secrets: Vec::new() };
-        downstream.hide(workload::variables(&settings.env).map(|(_, value)| value));
+        downstream.hide(settings.variables().map(|(_, value)| value));
         // Its UID identifies a cluster.
         let marker = Key::global("kube-system");
         let mut reply = downstream.client.get::<Namespace>(&marker).await;

@@ -18,8 +18,9 @@ use crate::{
         render::render,
         report,
     },
-    api::{Cluster, Kind, ObjectExt, agent_policy::NAME, fleet_agent::ChangeReason},
+    api::{Cluster, Kind, ObjectExt, fleet_agent::ChangeReason},
     controllers::{bootstrap, context::Context, error::Failure},
+    kubernetes::{Selector, cache::AnyCache as _},
 };
 
 #[derive(Default, Serialize)]
@@ -89,8 +90,8 @@ impl Reconciler<'_> {
     async fn forecast(&mut self) -> Result<Forecast, Failure> {
         self.ensure_client_id().await?;
         let mut inputs = self.resolve(Timestamp::now()).await?;
-        let manifests = render(inputs.settings());
-        let snapshot = self.observe(&mut inputs, &manifests).await?;
+        let mut manifests = render(inputs.settings());
+        let snapshot = self.observe(&mut inputs, &mut manifests).await?;
         let diff = diff(&inputs, &manifests, &snapshot, Timestamp::now());
         let plan = plan(&inputs, &snapshot, &diff, gate(&inputs, &diff, None, Timestamp::now()));
         // Other dry runs cannot be tried before something has been written.
@@ -114,11 +115,14 @@ impl Reconciler<'_> {
 /// One Cluster's settings, reading into the caches only the objects that they come from.
 pub async fn settings(context: &Context, cluster: Arc<Cluster>) -> Result<Vec<Described>, Failure> {
     let (own, fleets) = (&cluster.key, context.fleet_key());
-    let policies = [own, &fleets].map(|key| Kind::AgentPolicy.id(&key.sibling(NAME)));
-    for id in
-        [Kind::ConfigMap.id(&fleets), Kind::Deployment.id(&fleets), Kind::FleetAgent.id(own)].iter().chain(&policies)
-    {
-        context.object(id).await?;
+    for id in [Kind::ConfigMap.id(&fleets), Kind::Deployment.id(&fleets), Kind::FleetAgent.id(own)] {
+        context.object(&id).await?;
+    }
+    for namespace in [own.namespace(), fleets.namespace()] {
+        match context.client.list_json(Kind::AgentPolicy, Selector { namespace, ..Selector::default() }).await {
+            Err(error) if error.is_unknown_kind() => {}
+            policies => policies?.iter().for_each(|policy| context.caches.policies.assume(policy)),
+        }
     }
     let pull_secrets: Vec<_> =
         context.fleet()?.config.image_pull_secrets.iter().map(|name| fleets.sibling(name)).collect();

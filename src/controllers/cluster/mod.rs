@@ -1,6 +1,7 @@
 //! The Cluster controller, which keeps each Cluster's agent as its settings say.
 
 mod apply;
+mod clocks;
 mod downstream;
 pub mod forecast;
 mod import_token;
@@ -39,6 +40,7 @@ use crate::{
         render::render,
     },
     api::{Cluster, ObjectExt},
+    rollout::{Position, Standing, Why},
 };
 
 impl Reconciler<'_> {
@@ -54,8 +56,8 @@ impl Reconciler<'_> {
     }
 
     async fn check(&mut self, inputs: &mut Inputs) -> Result<Outcome, Failure> {
-        let manifests = render(inputs.settings()); // 2
-        let snapshot = self.observe(inputs, &manifests).await?; // 3
+        let mut manifests = render(inputs.settings()); // 2
+        let snapshot = self.observe(inputs, &mut manifests).await?; // 3
         let now = Timestamp::now();
         let diff = diff(inputs, &manifests, &snapshot, now); // 4
         let hold = gate(inputs, &diff, self.repair_budget().as_deref_mut(), now); // 5
@@ -95,6 +97,9 @@ impl Reconciler<'_> {
         failures.note(&key, Source::Agent, attempt, Instant::now());
         let is_ours = self.cluster.is_deleting() || !self.cluster.is_skipped();
         if let Some(problem) = failures.lasting(&key, Source::Agent).filter(|_| is_ours) {
+            if !self.has_position {
+                self.set_position(Position::only(Standing::Stuck, Why::new(problem.cause.name(), &problem.message)));
+            }
             // Either report may be the very write that fails.
             let _ = self.report_failure(problem).await;
         }

@@ -2,15 +2,16 @@
 
 use jiff::Timestamp;
 
-use super::{downstream::Downstream, reader::Reader, reconciler::Reconciler};
+use super::{clocks, downstream::Downstream, reader::Reader, reconciler::Reconciler};
 use crate::{
     agent::{
         bundle::LiveBundle,
         diff,
         endpoint::public_url,
         inputs::{Desired, Inputs},
+        interim,
         kubeconfig_rules::check_target,
-        render::Manifests,
+        render::{Manifests, render},
         settings::Source,
         snapshot::{Access, Snapshot},
     },
@@ -22,19 +23,36 @@ use crate::{
     problem::{Cause, Problem},
 };
 
+fn choose_interim(inputs: &mut Inputs, manifests: &mut Manifests, snapshot: &Snapshot) {
+    if let Some(interim) = interim::choose(inputs, manifests, snapshot, Timestamp::now()) {
+        *manifests = render(&interim.settings);
+        inputs.interim = Some(Box::new(interim));
+    }
+}
+
 impl Reconciler<'_> {
-    pub async fn observe(&mut self, inputs: &mut Inputs, manifests: &Manifests) -> Result<Snapshot, Failure> {
+    /// If the snapshot calls for [interim] settings, their manifests replace the wanted ones.
+    pub async fn observe(&mut self, inputs: &mut Inputs, manifests: &mut Manifests) -> Result<Snapshot, Failure> {
         let (context, downstream) = (self.context, self.connect(inputs).await?);
         let bundle = match inputs.sources.bundle {
             Some(_) => context.get_json(&Kind::Bundle.id(&self.cluster.bundle())).await?.map(LiveBundle::new),
             None => None,
         };
-        let Some(mut downstream) = downstream else { return Ok(Snapshot::of_bundle(bundle)) };
+        let Some(mut downstream) = downstream else {
+            let snapshot = Snapshot::of_bundle(bundle);
+            choose_interim(inputs, manifests, &snapshot);
+            return Ok(snapshot);
+        };
         let mut reader = Reader::new(&downstream.client);
         let read = reader.read_all(inputs.settings(), self.possible_namespaces(inputs)).await;
         read.map_err(|error| downstream.explain(&error))?;
         let (mut snapshot, namespace) = (reader.snapshot, inputs.settings().namespace.value.clone());
         snapshot.bundle = bundle;
+        snapshot.clock_offset = self.clock_offset(inputs, &downstream.client).await;
+        if snapshot.agent(&namespace).state().r#move.is_some_and(|record| !record.is_rolled_back) {
+            let wait = clocks::lease_wait(&downstream.client, inputs.settings()).await;
+            snapshot.lease_wait = wait.map_err(|error| downstream.explain(&error))?;
+        }
 
         self.memory.site = snapshot.object(&Kind::Namespace.named("", &namespace)).map(|found| Digest::of(found.uid()));
         snapshot.taken_from = self.check_owner(inputs, &snapshot).await?;
@@ -54,6 +72,7 @@ impl Reconciler<'_> {
         if let Some(previous) = previous.filter(|_| diff::may_roll_back(inputs, &snapshot, Timestamp::now())) {
             snapshot.is_previous_dead = self.is_dead(inputs, &previous).await?;
         }
+        choose_interim(inputs, manifests, &snapshot);
         if let Some(write) = diff::admission_dry_run(inputs, manifests, &snapshot, Timestamp::now()) {
             let admitted = downstream.client.dry_run(&write).await;
             let failure = |error: RequestError| {

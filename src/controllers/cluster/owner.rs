@@ -65,7 +65,8 @@ impl Reconciler<'_> {
             has_granted_credential,
             is_settled: inputs.is_settled(),
             is_changing: !report.uid.is_empty() && report.applied_digest.is_none(),
-            last_seen: inputs.last_seen,
+            last_seen: (cluster.check_in.filter(|it| it.is_exact))
+                .and_then(|it| it.heard_at.checked_add(snapshot.clock_offset).ok()),
             taken_over: evidence.taken_over.as_ref(),
         };
         for agent in ownership::agents_to_judge(snapshot, namespace) {

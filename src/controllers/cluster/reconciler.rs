@@ -8,7 +8,14 @@ use parking_lot::MutexGuard;
 
 use super::downstream::Downstream;
 use crate::{
-    agent::{agent_state::AgentState, check::Check, gate::RepairBudget, inputs::Inputs, plan::Outcome, report::report},
+    agent::{
+        agent_state::AgentState,
+        check::Check,
+        gate::RepairBudget,
+        inputs::{Doubt, Inputs},
+        plan::Outcome,
+        report::report,
+    },
     api::{Cluster, ObjectExt, Write, fleet_agent::READY},
     controllers::{
         context::Context,
@@ -16,6 +23,7 @@ use crate::{
         memory::Memory,
     },
     kubernetes::RequestError,
+    rollout::Position,
 };
 
 pub struct Reconciler<'a> {
@@ -34,11 +42,13 @@ pub struct Reconciler<'a> {
     pub downstream: Option<Downstream>,
     /// The steps have ended in an error, and only that is left to report.
     pub has_failed: bool,
+    /// This reconcile has found where the Cluster stands in a rollout.
+    pub has_position: bool,
 }
 
 impl<'a> Reconciler<'a> {
     pub fn new(context: &'a Context, cluster: Arc<Cluster>) -> Self {
-        let (epoch, memory) = (context.memories.epoch(), context.memories.recall(&cluster));
+        let (epoch, memory) = (context.memories.epoch(&cluster), context.memories.recall(&cluster));
         Self {
             context,
             cluster,
@@ -49,14 +59,19 @@ impl<'a> Reconciler<'a> {
             secret_due: None,
             downstream: None,
             has_failed: false,
+            has_position: false,
         }
+    }
+
+    pub fn set_position(&mut self, position: Position) {
+        (self.memory.position, self.has_position) = (Some((position, self.epoch)), true);
     }
 
     /// Keeps the memory for the next reconcile, and wakes those whom its news concern.
     pub fn keep_memory(self) {
         let Self { context, cluster, memory, .. } = self;
         let (memories, key, rival) = (&context.memories, &cluster.key, memory.rival.clone());
-        let (site, position) = memories.peek(key, |old| Some((old.site, old.position))).unwrap_or_default();
+        let (site, position) = memories.peek(key, |old| Some((old.site, old.position.clone()))).unwrap_or_default();
         let (has_advanced, has_moved) = (memory.position != position, memory.site != site);
         memories.keep(key, memory);
         if has_advanced {
@@ -84,13 +99,13 @@ impl<'a> Reconciler<'a> {
     }
 
     pub fn is_check_due(&mut self, inputs: &Inputs, instant: Instant) -> bool {
-        let Inputs { record, sources, pacing, .. } = inputs;
+        let Inputs { record, sources, .. } = inputs;
         // After a restart, a FleetAgent that says what we would say spares the agent's cluster a check.
         if self.memory.last_check.is_none()
             && record.report.ready_reason == READY
             && record.has_credential_in_use
             && sources.bundle.is_some_and(|(_, is_deleting)| !is_deleting)
-            && !(sources.is_silent || pacing.has_turn)
+            && !(sources.is_silent || inputs.turn().is_some())
             && report(inputs, &Outcome::up_to_date()).is_detailed_in(&record.report)
         {
             self.memory.last_check = Some(Check::assumed(inputs, instant));
@@ -105,10 +120,17 @@ impl<'a> Reconciler<'a> {
     /// Keeps the outcome of a check, for the report and for the next reconciles.
     pub fn remember(&mut self, inputs: &mut Inputs, checked: Result<Outcome, Failure>) -> Result<(), RequestError> {
         let outcome = set_aside(checked).map(|outcome| outcome.unwrap_or_else(Outcome::failed));
-        inputs.record.is_underway &= !outcome.as_ref().is_ok_and(|outcome| outcome.has_settings);
+        let is_complete = |it: &Outcome| it.has_settings || it.interim.as_ref().is_some_and(|it| it.is_complete);
+        inputs.record.is_underway &= !outcome.as_ref().is_ok_and(is_complete);
         self.memory.underway = inputs.record.is_underway.then_some(inputs.desired.digest);
         self.memory.evidence = inputs.record.evidence.boxed();
         let outcome = outcome?;
+        if let Some((heard_at, about)) = inputs.heard_at.zip(outcome.health.overlap_since) {
+            self.memory.doubt = Some(Box::new(Doubt { heard_at, about }));
+        }
+        if outcome.health.is_pending {
+            self.memory.pending_at = Some(Timestamp::now());
+        }
         if let AgentState::Failed(problem) = &outcome.state {
             self.context.telemetry.metrics.count_error(problem.cause.name());
         }

@@ -36,7 +36,7 @@ impl Reconciler<'_> {
 
     /// Gives the Cluster the finalizer that its policy calls for.
     pub async fn keep_finalizer(&mut self) -> Result<(), RequestError> {
-        let Ok(policies) = self.context.policies(&self.cluster.key).checked() else { return Ok(()) };
+        let Ok(policies) = self.context.policies(&self.cluster).checked() else { return Ok(()) };
         let is_ours = self.cluster.is_imported() && !self.cluster.is_skipped();
         self.set_finalizer(is_ours && policies.rule(|rules| rules.removes_agent) == Some(true)).await
     }
@@ -45,7 +45,7 @@ impl Reconciler<'_> {
         self.context.forget_agent(&self.cluster.key);
         let (context, is_ours) = (self.context, self.cluster.has_our_finalizer() && !self.context.options.is_observing);
         let Some(deleted) = self.cluster.deleted().filter(|_| is_ours) else { return Ok(None) };
-        let policies = context.policies(&self.cluster.key).checked().unwrap_or_default();
+        let policies = context.policies(&self.cluster).checked().unwrap_or_default();
         let deadline = time::after(deleted, policies.rule(|rules| rules.removal_timeout).unwrap_or(DEFAULT_TIMEOUT));
         // The policy may go with its workspace, so only an explicit false calls the removal off.
         if policies.rule(|rules| rules.removes_agent) != Some(false) {

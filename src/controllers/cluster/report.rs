@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::reconciler::Reconciler;
 use crate::{
+    absences::Absences,
     agent::{
         agent_state::{AgentState, ChangeKind, UP_TO_DATE, Urgency},
         cluster_status::{self, Progress},
@@ -31,7 +32,7 @@ use crate::{
     json,
     kubernetes::RequestError,
     problem::{Cause, Problem},
-    rollout::{Position, Stage},
+    rollout::{Position, Standing, Why},
     telemetry::{census::AgentLabels, events::Severity},
     time,
 };
@@ -42,9 +43,11 @@ impl Reconciler<'_> {
         let Some(check) = self.memory.last_check.clone() else { return Ok(None) };
         let (outcome, settings, config) =
             (&check.outcome, inputs.settings(), self.context.last_good_fleet_or_defaults().config);
-        self.memory.position = Some((Position::new(inputs, outcome), self.epoch));
+        self.set_position(Position::new(inputs, outcome));
         if outcome.has_settings {
             self.memory.given = Given { manifests: self.memory.given.manifests, ..inputs.desired.given };
+        } else if inputs.is_being_returned() {
+            self.memory.given.settings = None;
         }
         self.count_edits_without_effect(outcome);
         let lasting = |source| self.context.failures.lasting(&self.cluster.key, source);
@@ -81,14 +84,17 @@ impl Reconciler<'_> {
 
         // Each of these changes the inputs. One that has passed since they were read must still wake us.
         let times = [inputs.silent_at(), self.end_of_work(), self.end_of_soak(&inputs.record.report), self.secret_due];
-        let coming = times.into_iter().flatten().filter(|time| *time > began);
+        let of_holds =
+            [inputs.overdue_at(), inputs.record.open_until].into_iter().filter(|_| outcome.state.is_waiting());
+        let coming = times.into_iter().chain(of_holds).flatten().filter(|time| *time > began);
         let delays = coming.map(|time| time::until(time, Timestamp::now()).unwrap_or_default());
         Ok(delays.chain(check.due.map(|due| due.saturating_duration_since(Instant::now()))).min())
     }
 
     /// For a Cluster whose input is invalid, or that is to have no agent of ours.
     pub async fn report_without_settings(&mut self, state: AgentState) -> Requeue {
-        self.memory.position = Some((Position { stage: Stage::Aside, ..Position::default() }, self.epoch));
+        let standing = if state.problem().is_some() { Standing::Aside } else { Standing::Exempt };
+        self.set_position(Position::only(standing, Why::new(state.reason(), "")));
         // What we knew of the agent may not hold when the input is valid again.
         self.memory.last_check.iter_mut().for_each(|last| last.due = Some(Instant::now()));
         let retry = state.problem().map(|problem| match problem.cause {
@@ -115,7 +121,8 @@ impl Reconciler<'_> {
     async fn report_state(&mut self, state: AgentState) -> Result<(), RequestError> {
         let (cluster, now) = (self.cluster.clone(), Timestamp::now());
         let period = self.memory.checkin_period.unwrap_or(health::DEFAULT_CHECK_IN_PERIOD);
-        let is_silent = cluster.check_in.map(|check_in| health::silent_at(check_in.heard_at(now), period) <= now);
+        let absences = if self.is_without_excuse() { Absences::default() } else { self.context.absences(now) };
+        let is_silent = cluster.check_in.map(|it| absences.after(it.heard_at, health::patience(period)) <= now);
         let health = state.problem().map(|_| health::assess(&Default::default(), false, is_silent));
         let report = Report { state, health, ..Report::default() };
         let progress = match report.state.problem() {

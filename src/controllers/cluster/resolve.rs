@@ -3,23 +3,24 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use serde_json::json;
 
 use super::reconciler::Reconciler;
 use crate::{
     agent::{
         agent_state::{APPLYING, Hold, MOVING},
-        cluster_status, describe,
-        inputs::{Desired, Inputs, Pacing, Record, Sources},
+        cluster_status,
+        health::Health,
+        inputs::{Desired, Doubt, Inputs, Pacing, Record, Sources},
         kubeconfig_rules::{self, SecretSummary},
         rancher,
         resolve::{Origins, resolve},
         settings::{Settings, Source},
         unknown_version::{KnownImage, known_version},
     },
-    api::{Key, ObjectExt, agent_policy::PolicySet, fleet_agent::Phase, summary::FleetAgentSummary},
+    api::{Key, ObjectExt, fleet_agent::Phase, summary::FleetAgentSummary},
     controllers::{context::Fleet, error::Failure, known_image},
     digest::Digest,
+    policy::{PolicySet, window::Opening},
     time,
 };
 
@@ -29,7 +30,7 @@ const LONGEST_PAUSE_IN_WORK: Duration = Duration::from_secs(15);
 impl Reconciler<'_> {
     pub async fn resolve(&mut self, now: Timestamp) -> Result<Inputs, Failure> {
         let (context, cluster) = (self.context, self.cluster.clone());
-        let (fleet, policies) = (context.fleet()?, context.policies(&cluster.key).checked()?);
+        let (fleet, policies) = (context.fleet()?, context.policies(&cluster).checked()?);
         self.refresh_secret(&fleet.installation()).await?;
         let (report, secret) = (context.caches.report_of(&cluster).unwrap_or_default(), self.memory.secret.as_ref());
 
@@ -56,20 +57,46 @@ impl Reconciler<'_> {
 
         let pull_secrets = self.pull_secrets(&settings).await?;
         let desired = Desired::new(settings, pull_secrets, server);
-        let record = self.record(report, &desired, now);
+        let opening = policies.rule(|rules| rules.windows.as_ref()).map_or(Opening::Always, |it| Opening::of(it, now));
+        let record = self.record(report, &desired, opening, now);
         let mut inputs = Inputs {
             sources: self.sources(&fleet, &desired.settings, &record),
-            pacing: self.pacing(&fleet, &policies, &desired, &record, now),
-            last_seen: record.status.agent.last_seen,
+            pacing: self.pacing(&fleet, &policies, &desired, &record, opening, now),
+            heard_at: cluster.check_in.map(|check_in| check_in.heard_at),
             desired,
             record,
+            interim: None,
         };
-        inputs.sources.is_silent = inputs.silent_at().is_some_and(|time| time <= now);
+        inputs.pacing.set_turn(&inputs.desired, inputs.record.report.turn.as_deref());
+        inputs.judge_silence(now);
+        self.memory.silent_after = inputs.heard_at.filter(|_| inputs.sources.is_silent);
         self.memory.checkin_period = Some(inputs.checkin_period());
         Ok(inputs)
     }
 
-    fn record(&mut self, report: Arc<FleetAgentSummary>, desired: &Desired, now: Timestamp) -> Record {
+    /// For [`Record::is_without_excuse`]. The FleetAgent remembers a silence across a restart.
+    pub fn is_without_excuse(&self) -> bool {
+        let heard_at = self.cluster.check_in.map(|check_in| check_in.heard_at);
+        let was_found_silent = |report: Arc<FleetAgentSummary>| {
+            let is_silent = [Health::AgentSilent, Health::APIUnreachable]
+                .iter()
+                .any(|it| report.healthy_reason == <&str>::from(it));
+            is_silent && heard_at < Some(report.transitions[2].1)
+        };
+        match self.memory.checkin_period {
+            Some(_) => self.memory.silent_after.is_some() && self.memory.silent_after == heard_at,
+            None => self.context.caches.report_of(&self.cluster).is_none_or(was_found_silent),
+        }
+    }
+
+    fn record(
+        &mut self,
+        report: Arc<FleetAgentSummary>,
+        desired: &Desired,
+        opening: Opening,
+        now: Timestamp,
+    ) -> Record {
+        let is_without_excuse = self.is_without_excuse();
         let Self { context, cluster, memory, .. } = self;
         let (caches, namespace) = (&context.caches, context.caches.namespace_of(cluster));
         let requests = caches.requests_of_client(&cluster.client());
@@ -85,6 +112,10 @@ impl Reconciler<'_> {
         if cluster_status::records_its_scheduling(cluster) {
             memory.given.scheduling = desired.given.scheduling;
         }
+        let is_changing = report.turn.is_some() || was_interrupted;
+        if let Some(inexact) = cluster.check_in.filter(|check_in| !check_in.is_exact && is_changing) {
+            memory.doubt = Some(Box::new(Doubt { heard_at: inexact.heard_at, about: Timestamp::MIN }));
+        }
         Record {
             status: cluster.status(),
             evidence: memory
@@ -96,7 +127,11 @@ impl Reconciler<'_> {
             given: memory.given,
             is_underway: memory.underway == Some(desired.digest) || was_interrupted,
             work_deadline,
-            heard_at: cluster.check_in.map(|check_in| check_in.heard_at(now)),
+            open_until: opening.until().filter(|_| opening.closed_until().is_none()),
+            absences: context.absences(now),
+            is_without_excuse,
+            doubt: memory.doubt.as_deref().copied(),
+            pending_at: memory.pending_at,
             registration: requests.iter().rfind(|request| request.is_granted).map(|request| Digest::of(&*request.uid)),
             has_requests: !requests.is_empty(),
             has_credential_in_use,
@@ -134,6 +169,7 @@ impl Reconciler<'_> {
         policies: &PolicySet,
         desired: &Desired,
         record: &Record,
+        opening: Opening,
         now: Timestamp,
     ) -> Pacing {
         let Self { context, cluster, .. } = self;
@@ -150,12 +186,14 @@ impl Reconciler<'_> {
             repair_interval: options.repair_interval,
             is_held_by_user: cluster.is_held() || policies.rule(|rules| rules.holds_restarts) == Some(true),
             upgrade_since: self.upgrade_since(fleet, &desired.settings, now),
-            shared: policies.pacer().map(|_| shared_digest(fleet, policies)),
-            has_turn: record.report.turn.is_some(),
+            has_windows: opening != Opening::Always,
+            closed_until: opening.closed_until(),
+            is_paced: policies.pacer().is_some(),
             has_soaked: self.end_of_soak(&record.report).is_some_and(|end| end <= now),
-            is_released: context.memories.released.lock().get(&cluster.key) == Some(&desired.digest),
+            is_released: context.memories.released.lock().get(&cluster.key) == Some(&desired.change),
             is_busy: is_pausing || applying > usize::from(own.is_some_and(|own| own.is_applying)),
             hold_deadline: options.hold_deadline,
+            ..Pacing::default()
         }
     }
 
@@ -177,14 +215,7 @@ impl Reconciler<'_> {
 
     pub fn end_of_soak(&self, report: &FleetAgentSummary) -> Option<Timestamp> {
         let since = report.turn.as_ref().filter(|turn| turn.phase == Phase::Soaking)?.since.0;
-        let soak = self.context.policies(&self.cluster.key).rule(|rules| Some(rules.pace.as_ref()?.soak));
+        let soak = self.context.policies(&self.cluster).rule(|rules| Some(rules.pace.as_ref()?.soak));
         Some(time::after(since, soak.unwrap_or_default()))
     }
-}
-
-/// Of what an imported Cluster with no settings of its own would get.
-fn shared_digest(fleet: &Fleet, policies: &PolicySet) -> Digest {
-    let blank = serde_json::from_value(json!({"metadata": {}, "spec": {"kubeConfigSecret": "any"}})).ok();
-    let settings = blank.and_then(|blank| resolve(Origins::new(fleet.installation(), &blank, policies)).ok());
-    settings.map(|it| describe::digest(&it, &describe::describe(&it), &it.labels)).unwrap_or_default()
 }

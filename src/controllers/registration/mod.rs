@@ -55,11 +55,11 @@ async fn serve(client: &Key, context: &Context, refusal: &mut Option<Problem>) -
     }
     let namespace = cluster.as_ref().map(|cluster| context.caches.namespace_of(cluster)).unwrap_or_default();
     // Where the API server marks no token as used, a check-in is the only sign.
-    let last_seen = cluster.as_ref().and_then(|cluster| cluster.check_in).map(|check_in| check_in.last_seen);
+    let heard_at = cluster.as_ref().and_then(|cluster| cluster.check_in).map(|check_in| check_in.heard_at);
     let is_in_use = |request: &Arc<Registration>| {
         context.caches.used_since(request, &namespace).is_some()
             || (request.is_granted
-                && last_seen >= Some(request.created)
+                && heard_at >= Some(request.created)
                 && context.caches.has_account(request, &namespace))
     };
     let requests = Requests {

@@ -1,5 +1,6 @@
 //! The agent's half of registration, holding only the credentials that an agent holds.
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest as _, Sha256};
 
@@ -93,7 +94,12 @@ impl Credential {
     }
 
     pub fn check_in(&self, agent_namespace: &str) -> bool {
-        let now = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+        self.check_in_at(agent_namespace, Timestamp::now())
+    }
+
+    /// `now` is what the agent's clock shows.
+    pub fn check_in_at(&self, agent_namespace: &str, now: Timestamp) -> bool {
+        let now = now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         let status = json!({"status": {"agent": {"lastSeen": now, "namespace": agent_namespace}}});
         self.api.try_patch("clusters", &format!("{}/status", self.cluster), status).is_ok()
     }

@@ -237,11 +237,15 @@ impl Bed {
         until("the edit is reported", || self.report(cluster).at("/status/observedGeneration").as_i64() >= generation);
     }
 
-    /// Creates or changes the AgentPolicy of a namespace.
+    /// Creates or changes a namespace's AgentPolicy `default`.
     pub fn policy(&self, namespace: &str, spec: Value) {
-        self.management.apply(
-            json!({"kind": "AgentPolicy", "metadata": {"namespace": namespace, "name": "default"}, "spec": spec}),
-        );
+        self.named_policy(&format!("{namespace}/default"), spec);
+    }
+
+    pub fn named_policy(&self, key: &str, spec: Value) {
+        let (namespace, name) = key.split_once('/').unwrap();
+        let metadata = json!({"namespace": namespace, "name": name});
+        self.management.apply(json!({"kind": "AgentPolicy", "metadata": metadata, "spec": spec}));
     }
 
     pub fn annotate(&self, cluster: &str, name: &str, value: Value) {

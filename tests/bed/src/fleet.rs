@@ -107,14 +107,20 @@ impl Fleet {
 
     /// Runs the real agent in the default and the local namespace and in those that start with `real`, and simulates the others.
     pub fn agents(&self, bed: &Bed) -> Kubelet {
-        let (fleet, plane) = (self.clone(), bed.downstream.clone());
+        Self::agents_by_image(std::slice::from_ref(self), bed)
+    }
+
+    /// Each pod runs the Fleet whose image it has, or else the first.
+    pub fn agents_by_image(fleets: &[Self], bed: &Bed) -> Kubelet {
+        let (fleets, plane) = (fleets.to_vec(), bed.downstream.clone());
         Kubelet::running(
             &bed.downstream,
             Box::new(move |pod| {
                 if !pod.namespace().starts_with("real") && ![SYSTEM, LOCAL_AGENT].contains(&pod.namespace()) {
                     return Kubelet::simulate(&plane, pod);
                 }
-                let mut pod = RunningPod::new(&fleet, &plane, pod);
+                let fleet = fleets.iter().find(|fleet| fleet.image() == pod.text("/spec/containers/0/image"));
+                let mut pod = RunningPod::new(fleet.unwrap_or(&fleets[0]), &plane, pod);
                 Box::new(move || pod.tend())
             }),
         )
@@ -149,7 +155,9 @@ impl RunningPod {
             command
         };
         // Of v0.10's containers this leaves out the one that applies Bundles: it cannot be kept to loopback.
-        let main = command(pod.items("/spec/containers").last().unwrap());
+        let main = command(
+            pod.items("/spec/containers").iter().rfind(|it| it.text("/name").starts_with("fleet-agent")).unwrap(),
+        );
         Self { init: pod.items("/spec/initContainers").first().map(command), main, process: None }
     }
 

@@ -1,6 +1,8 @@
 //! Stands in for a kubelet: it runs an agent for each agent pod, for as long as the Pod object exists.
 //!
-//! Like the real one, the simulated agent reads its ConfigMap and Secrets only when it starts.
+//! Like the real one, the simulated agent reads its ConfigMap and Secrets only when it starts. An image with
+//! `broken` in its name cannot be pulled, and one with `mute` starts and does nothing. The variable `CLOCK_ERROR` puts
+//! the agent's clock that many seconds ahead.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,6 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -35,6 +38,8 @@ struct Shared {
     starts: Mutex<Vec<String>>,
     /// Namespaces whose agents hang.
     frozen: Mutex<BTreeSet<String>>,
+    /// Namespaces that can pull even a broken image.
+    lucky: Mutex<BTreeSet<String>>,
 }
 
 impl Kubelet {
@@ -75,6 +80,10 @@ impl Kubelet {
         self.shared.starts.lock().iter().filter(|started| *started == namespace).count()
     }
 
+    pub fn let_pull(&self, namespace: &str) {
+        self.shared.lucky.lock().insert(namespace.to_owned());
+    }
+
     pub fn freeze(&self, namespace: &str, is_frozen: bool) {
         let mut frozen = self.shared.frozen.lock();
         if is_frozen {
@@ -103,13 +112,13 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
             pods.retain(|pod| pod.at("/metadata/deletionTimestamp").is_null());
             agents.retain(|_, (uid, _)| pods.iter().any(|pod| pod.uid() == uid));
             for pod in &pods {
-                // An image whose name says so cannot be pulled.
-                let can_start = !pod.text("/spec/containers/0/image").contains("broken");
+                let image = pod.text("/spec/containers/0/image");
+                let can_start = !image.contains("broken") || shared.lucky.lock().contains(pod.namespace());
                 if seen.insert(pod.uid().to_owned()) {
                     new.extend(can_start.then(|| pod.namespace().to_owned()));
                     let _ = api.try_patch("pods", &format!("{}/status", pod.key()), status(pod, can_start));
                 }
-                if can_start {
+                if can_start && !image.contains("mute") {
                     agents.entry(pod.namespace().to_owned()).or_insert_with(|| (pod.uid().to_owned(), runtime(pod)));
                 }
             }
@@ -148,19 +157,21 @@ struct Simulation {
     api: Api,
     namespace: String,
     interval: Duration,
+    clock_error: SignedDuration,
     stage: Stage,
 }
 
 impl Simulation {
     fn new(api: &Api, pod: &Value) -> Self {
         let env = pod.items("/spec/containers").iter().flat_map(|container| container.items("/env"));
-        let interval = env.into_iter().rfind(|variable| variable["name"] == "CHECKIN_INTERVAL");
-        let seconds = interval.and_then(|variable| variable.text("/value").strip_suffix('s')?.parse().ok());
+        let variable = |name: &str| env.clone().rfind(|it| it["name"] == name).map_or("", |it| it.text("/value"));
+        let seconds = variable("CHECKIN_INTERVAL").strip_suffix('s').and_then(|seconds| seconds.parse().ok());
         let interval = Duration::from_secs(seconds.filter(|seconds| *seconds > 0).unwrap_or(900));
         Self {
             api: api.clone(),
             namespace: pod.namespace().to_owned(),
             interval,
+            clock_error: SignedDuration::from_secs(variable("CLOCK_ERROR").parse().unwrap_or_default()),
             stage: Stage::Starting(Instant::now()),
         }
     }
@@ -184,7 +195,7 @@ impl Simulation {
                 _ => {}
             },
             Stage::Running { credential, check_ins, next } if *next <= Instant::now() => {
-                *check_ins += u32::from(credential.check_in(&self.namespace));
+                *check_ins += u32::from(credential.check_in_at(&self.namespace, Timestamp::now() + self.clock_error));
                 // The real agent first checks in after 15 s. Twice at once keeps tests quick, and still
                 // puts a check-in into a later second than the registration.
                 *next = Instant::now() + if *check_ins < 2 { Duration::from_millis(1050) } else { self.interval };

@@ -153,6 +153,17 @@ impl Plane {
         file
     }
 
+    /// As the administrator.
+    pub fn kubectl(&self, arguments: &[&str]) -> Command {
+        let mut kubectl = tool("kubectl");
+        kubectl
+            .env_clear()
+            .env("HOME", scratch_dir("kubectl"))
+            .env("KUBECONFIG", self.kubeconfig_file(self))
+            .args(arguments);
+        kubectl
+    }
+
     pub fn audit(&self) -> Audit {
         Audit::from_now(&self.dir.join("audit-log-path"))
     }

@@ -88,7 +88,7 @@ spec:
                     nullable: true
                     type: string
                   shared:
-                    description: Under a paced rollout, a digest of the settings that the Cluster shares with its workspace.
+                    description: Under a paced rollout, a digest of the settings that do not come from the Cluster's spec.
                     nullable: true
                     type: string
                   sources:
@@ -190,6 +190,25 @@ spec:
                 required:
                 - reason
                 type: object
+              lastTurn:
+                description: The last fleet-wide change that the cluster has been let through.
+                nullable: true
+                properties:
+                  proven:
+                    description: The agent has checked in with it. If not, it was offline, and followed those that had.
+                    type: boolean
+                  target:
+                    description: The digest of the change.
+                    type: string
+                  time:
+                    description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                    format: date-time
+                    type: string
+                required:
+                - proven
+                - target
+                - time
+                type: object
               notes:
                 default: []
                 description: Things worth knowing that stop nothing.
@@ -211,6 +230,10 @@ spec:
                 items:
                   properties:
                     name:
+                      type: string
+                    policy:
+                      description: The AgentPolicy, if that is the source.
+                      nullable: true
                       type: string
                     source:
                       description: Where the value comes from.
@@ -243,19 +266,33 @@ spec:
                 description: The cluster's place in a fleet-wide change, from when it may begin until it has proved itself.
                 nullable: true
                 properties:
+                  cause:
+                    description: Why it has failed.
+                    nullable: true
+                    type: string
+                  fix:
+                    default: false
+                    description: The agent was not well when the turn began.
+                    type: boolean
                   phase:
                     enum:
                     - Admitted
                     - Changing
                     - Soaking
                     - Failed
+                    - RollingBack
+                    - RolledBack
+                    type: string
+                  policy:
+                    description: In a rollback, a digest of the policy's revision. Another revision tries the change again.
+                    nullable: true
                     type: string
                   since:
                     description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                     format: date-time
                     type: string
                   target:
-                    description: The digest of the settings that the turn is for.
+                    description: The digest of the change that the turn is for.
                     type: string
                 required:
                 - phase

@@ -2,17 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::support::*;
-
-fn rollout(bed: &Bed) -> Value {
-    bed.management.get("agentpolicies", "cattle-fleet-system/default")["status"]["rollout"].clone()
-}
-
-fn pace(bed: &Bed, operator: &Operator, spec: Value) {
-    bed.policy(SYSTEM, json!({"rollout": spec}));
-    until_equal("Complete", || rollout(bed)["phase"].clone());
-    operator.settle();
-}
+use super::*;
 
 #[test]
 fn a_bad_image_stops_within_the_budget_even_across_a_crash_and_reverting_heals() {
@@ -21,7 +11,7 @@ fn a_bad_image_stops_within_the_budget_even_across_a_crash_and_reverting_heals()
     let (operator, _agents) = running(&bed, &clusters, &[]);
     pace(&bed, &operator, json!({"maxConcurrent": 4, "failureBudget": 2}));
     let (management, downstream) = (bed.management.audit(), bed.downstream.audit());
-    bed.configure(json!({"agentImage": "rancher/broken-agent:v0.16.1"}));
+    bed.configure(json!({"agentImage": BROKEN}));
     until("it has begun", || !downstream.writes().is_empty());
     drop(operator);
     let operator = bed.operator(&[]);

@@ -1,0 +1,53 @@
+//! The workload that an agent last ran well with, kept for a rollback.
+//!
+//! It is an annotation of the Bundle, or of the workload itself with `manageAgent: false`. So it is stored by the very
+//! write that makes the change, and holds no value that was not there before. Later releases must read it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{bundle::LiveBundle, inputs::Inputs, render::patch, snapshot::Snapshot, workload::Workload};
+use crate::{api::ObjectExt, json};
+
+pub const ANNOTATION: &str = "fleet-agent-operator.io/previous";
+
+#[derive(Deserialize, Serialize)]
+pub struct Previous {
+    /// The digest of the change that has replaced it.
+    pub change: String,
+    pub workload: Workload,
+}
+
+impl Previous {
+    pub fn of(inputs: &Inputs, snapshot: &Snapshot) -> Option<Self> {
+        let holder = match inputs.sources.bundle_owner {
+            Some(_) => &snapshot.bundle.as_ref()?.object,
+            None => snapshot.agent(&inputs.settings().namespace).workloads().next()?,
+        };
+        let previous: Self = serde_json::from_str(holder.annotation(ANNOTATION)?).ok()?;
+        (previous.workload.namespace() == *inputs.settings().namespace).then_some(previous)
+    }
+
+    /// The annotation to write along with a paced change.
+    pub fn to_record(inputs: &Inputs, snapshot: &Snapshot) -> Option<String> {
+        let change = inputs.desired.change;
+        if !inputs.pacing.is_paced || inputs.interim.is_some() || inputs.record.report.shared == Some(change) {
+            return None;
+        }
+        // A change that follows a bad one must not make the bad one the way back.
+        let is_unproven = inputs.follows_an_unproven_change();
+        let older = Self::of(inputs, snapshot).filter(|older| is_unproven || older.change == change.to_string());
+        let workload = older.map(|older| older.workload).or_else(|| last_given(inputs, snapshot))?;
+        Some(json!(Self { change: change.to_string(), workload }).to_string())
+    }
+}
+
+/// The parts of the workload that settings decide, as the agent was last given them.
+pub fn last_given(inputs: &Inputs, snapshot: &Snapshot) -> Option<Workload> {
+    let namespace = &inputs.settings().namespace;
+    let bundled = snapshot.bundle.as_ref().filter(|_| inputs.sources.bundle_owner.is_some());
+    let whole = bundled.and_then(LiveBundle::workload).or_else(|| snapshot.agent(namespace).workloads().next())?;
+    let spec = json::without_nulls(json!({"template": whole.template(), "replicas": whole.spec["replicas"]}));
+    let given = patch::with_additions(Workload::new(whole.kind, &whole.key(), spec), &patch::additions(whole));
+    (given.namespace() == **namespace).then_some(given)
+}

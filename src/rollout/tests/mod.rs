@@ -1,0 +1,4 @@
+mod decisions;
+mod histories;
+mod oracle;
+mod world;
