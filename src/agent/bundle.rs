@@ -134,9 +134,9 @@ pub fn write(
     let owner = Kind::Namespace.named("", key.namespace()).with_uid(workspace_uid);
     let wanted = JsonObject::new(Kind::Bundle, &key, spec(settings, &text(objects)));
     let wanted = marks::in_owned_set(wanted, objectset::BUNDLE_SET, &owner);
+    let wanted = annotation.into_iter().fold(wanted, |wanted, (key, text)| wanted.with_annotation(key, text));
     let Some(LiveBundle { object: live, .. }) = live else { return Some(Write::upsert(&wanted)) };
     let mut merged = marks::adopted(live, &wanted).with_annotation(CHANGED_AT, &time::format(now));
-    merged = annotation.into_iter().fold(merged, |merged, (key, text)| merged.with_annotation(key, text));
     json::merge(&mut merged.spec, &wanted.spec);
     // Fleet's controller writes the status all the time, and the fields above are ours alone, so
     // the UID is guard enough.

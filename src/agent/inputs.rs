@@ -246,11 +246,6 @@ impl Inputs {
         self.turn().is_some_and(|turn| turn.phase != Phase::RolledBack)
     }
 
-    /// Whether the last change that the agent was given has not ended with its success.
-    pub fn follows_an_unproven_change(&self) -> bool {
-        self.turn().is_some_and(|turn| turn.fix || !self.pacing.has_turn)
-    }
-
     pub fn is_being_returned(&self) -> bool {
         self.interim.as_ref().is_some_and(|interim| interim.is_rollback)
     }

@@ -93,10 +93,11 @@ impl Outcome {
 }
 
 pub fn plan(inputs: &Inputs, snapshot: &Snapshot, diff: &Diff, hold: Option<Hold>) -> Plan {
-    let mut plan = plan_for_the_diff(inputs, snapshot, diff, hold);
+    let (mut plan, is_complete) =
+        (plan_for_the_diff(inputs, snapshot, diff, hold), hold.is_none() && diff.wait.is_none());
     if let Some(Interim { settings, hold, pending, moves, is_rollback }) = inputs.interim.as_deref() {
         let (outcome, returns_to) = (&mut plan.outcome, (settings.image.value.clone(), *settings.version));
-        let is_complete = std::mem::take(&mut outcome.has_settings);
+        outcome.has_settings = false;
         outcome.interim = Some(InterimOutcome { is_complete, returns_to: is_rollback.then(|| returns_to.into()) });
         (outcome.pending, outcome.moves, outcome.changes_pod) = (*pending, *moves, *pending == ChangeKind::Rollout);
         if outcome.state == AgentState::UpToDate {

@@ -34,12 +34,19 @@ impl Previous {
         if !inputs.pacing.is_paced || inputs.interim.is_some() || inputs.record.report.shared == Some(change) {
             return None;
         }
-        // A change that follows a bad one must not make the bad one the way back.
-        let is_unproven = inputs.follows_an_unproven_change();
-        let older = Self::of(inputs, snapshot).filter(|older| is_unproven || older.change == change.to_string());
+        let older = Self::of(inputs, snapshot).filter(|older| is_still_the_way_back(&older.change, inputs));
         let workload = older.map(|older| older.workload).or_else(|| last_given(inputs, snapshot))?;
         Some(json!(Self { change: change.to_string(), workload }).to_string())
     }
+}
+
+/// Whether what the agent had before that change is still the last that it ran well with.
+pub fn is_still_the_way_back(change: &str, inputs: &Inputs) -> bool {
+    let has_succeeded =
+        inputs.record.report.last_turn.as_ref().is_some_and(|last| last.proven && last.target == change);
+    let has_unfinished_turn = inputs.turn().is_some_and(|turn| turn.fix || !inputs.pacing.has_turn);
+    let is_unproven = !has_succeeded && (has_unfinished_turn || inputs.overdue_at().is_some());
+    is_unproven || change == inputs.desired.change.to_string()
 }
 
 /// The parts of the workload that settings decide, as the agent was last given them.

@@ -21,7 +21,7 @@ use crate::{
     },
     digest::Digest,
     fleet::version::Version,
-    rollout::{Position, Why},
+    rollout::{Position, Standing, Why},
 };
 
 #[derive(Clone, Default)]
@@ -132,8 +132,13 @@ impl Memories {
 
     pub fn position(&self, cluster: &Cluster) -> Position {
         let known = self.peek(&cluster.key, |memory| memory.position.clone());
-        let unknown =
-            || Position { not_before: Some(self.edits.lock().1), why: Why::new("NoReport", ""), ..Position::default() };
-        known.filter(|(_, epoch)| *epoch == self.epoch(cluster)).map_or_else(unknown, |(position, _)| position)
+        let known = known.filter(|(_, epoch)| *epoch == self.epoch(cluster)).map(|(position, _)| position);
+        let position = known.unwrap_or_else(|| Position::only(Standing::Unknown, Why::new("NoReport", "")));
+        // Whatever we knew of it is no newer than the last edit.
+        if position.change.is_some() {
+            position
+        } else {
+            Position { not_before: Some(self.edits.lock().1), ..position }
+        }
     }
 }

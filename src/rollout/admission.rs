@@ -20,7 +20,7 @@ fn is_candidate(member: &Member) -> bool {
 }
 
 fn begin(member: &mut Member, trials: &mut Trials, now: Timestamp) {
-    member.begin_turn(Phase::Admitted, now);
+    member.turn = Some(member.new_turn(Phase::Admitted, now));
     trials.enter(member);
 }
 
@@ -40,11 +40,17 @@ pub fn admit_unpaced(members: &mut [&mut Member], trials: &mut Trials, now: Time
 
 pub fn admit(rollout: &Rollout, members: &mut [&mut Member], trials: &mut Trials, now: Timestamp) {
     let (pace, mut tally) = (rollout.pace, Tally::of(rollout, members));
-    if tally.is_rolled_back || (tally.is_halted && pace.rolls_back && !tally.has_unknown_turn) {
-        return roll_back(rollout, members, tally.places, now);
+    let is_known_to_fail = |it: &&&mut Member| it.has_failed() && it.position.change.is_some();
+    let has_failed = members.iter().filter(is_known_to_fail).count() > pace.failure_budget.try_into().unwrap_or(0);
+    if tally.is_rolled_back || (has_failed && pace.rolls_back) {
+        // Until such a Cluster has been looked at, its turn may be one for an earlier change.
+        if !members.iter().any(|it| it.turn.is_some() && it.position.standing == Standing::Unknown) {
+            roll_back(rollout, members, tally.places, now);
+        }
+        return;
     }
     admit_unpaced(members, trials, now);
-    if tally.is_halted {
+    if tally.all.failed > pace.failure_budget {
         return;
     }
     // Those that the last change has brought down get the next first, whatever their stage.
@@ -80,7 +86,7 @@ pub fn admit(rollout: &Rollout, members: &mut [&mut Member], trials: &mut Trials
                 false
             }
             // Nobody else can try its change, which may be its cure.
-            true => is_clear && (position.is_down || is_tried || !is_anyone_heard),
+            true => (is_through && (position.is_down || is_tried)) || (is_clear && !is_anyone_heard),
         };
         if is_next && tally.places < pace.max_concurrent && trials.has_room_for(member) {
             begin(member, trials, now);
@@ -105,9 +111,8 @@ fn roll_back(rollout: &Rollout, members: &mut [&mut Member], mut places: i32, no
         let has_room = member.is_window_open() && (has_place || places < rollout.pace.max_concurrent);
         if (is_at_risk && (member.turn.is_some() || position.standing != Standing::Proven)) || (can_restart && has_room)
         {
-            let (cause, policy) = (member.turn.take().and_then(|turn| turn.cause), Some(rollout.revision.clone()));
-            let (phase, target) = (Phase::RollingBack, member.target());
-            member.turn = Some(Turn { phase, since: Time(now), target, cause, fix: false, policy });
+            let (cause, policy) = (member.has_failed().then(|| member.cause()), Some(rollout.revision.clone()));
+            member.turn = Some(Turn { cause, policy, fix: false, ..member.new_turn(Phase::RollingBack, now) });
             member.last_turn = None;
             places += i32::from(!has_place);
         }

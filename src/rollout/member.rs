@@ -62,15 +62,22 @@ impl Member {
         self.position.change.is_none_or(|names| Digest::parse(target).is_some_and(|it| names.contains(&it)))
     }
 
-    /// Whether it has a turn for a change that has been edited since.
+    /// Whether it has a turn for a change that has been edited since. While its input is invalid, any edit counts.
     pub fn is_stale(&self) -> bool {
-        self.turn.as_ref().is_some_and(|turn| !self.wants(&turn.target))
+        let is_invalid = self.position.change.is_none() && self.position.standing == Standing::Aside;
+        let is_edited = |turn: &Turn| is_invalid && self.position.not_before > Some(turn.since.0);
+        self.turn.as_ref().is_some_and(|turn| !self.wants(&turn.target) || is_edited(turn))
     }
 
     /// A failure belongs to its change, so another change starts with the whole budget.
     pub fn has_failed(&self) -> bool {
         let has_cause = self.turn.as_ref().is_some_and(|turn| turn.phase == Phase::Failed || turn.cause.is_some());
         has_cause && (!self.is_stale() || self.position.has_failed_to_move)
+    }
+
+    /// Why it has failed. Turns of the first release do not tell.
+    pub fn cause(&self) -> String {
+        self.turn.as_ref().and_then(|turn| turn.cause.clone()).unwrap_or_else(|| self.position.why.to_string())
     }
 
     pub fn holds_a_place(&self) -> bool {
@@ -89,16 +96,17 @@ impl Member {
         match (self.phase(), self.position.standing) {
             _ if self.has_failed() => Count::Failed,
             _ if self.holds_a_place() => Count::Changing,
-            (Some(Phase::RolledBack), _) | (_, Standing::Unknown | Standing::Delayed) => Count::Waiting,
+            (Some(Phase::RolledBack), _) if !self.is_stale() => Count::Waiting,
+            (_, Standing::Unknown | Standing::Delayed | Standing::Returned) => Count::Waiting,
             (_, Standing::Waiting) if !self.is_offline() => Count::Waiting,
             (None, Standing::Proven) => Count::Updated,
             _ => Count::SetAside,
         }
     }
 
-    pub fn begin_turn(&mut self, phase: Phase, now: Timestamp) {
+    pub fn new_turn(&self, phase: Phase, now: Timestamp) -> Turn {
         let (target, fix) = (self.target(), self.position.is_down || (self.is_stale() && !self.position.is_well));
-        self.turn = Some(Turn { phase, since: Time(now), target, cause: None, fix, policy: None });
+        Turn { phase, since: Time(now), target, cause: None, fix, policy: None }
     }
 
     /// Whether it was given its present change during this rollout, and has no turn any more.

@@ -147,6 +147,8 @@ fn standing(inputs: &Inputs, outcome: &Outcome, is_well: bool) -> Standing {
         }
         // A change that has begun keeps its turn, and runs into the timeout.
         AgentState::Failed(_) | AgentState::Paused if has_turn && inputs.record.is_underway => Standing::Changing,
+        // Without its turn it would wait, get another, and fail again.
+        AgentState::Failed(problem) if has_turn && problem.cause != Cause::Unreachable => Standing::Stuck,
         AgentState::RolledBack | AgentState::MoveFailed => Standing::Failing,
         _ if outcome.has_settings => with_its_settings,
         AgentState::Held(Hold::MoveTrial) => Standing::Waiting,

@@ -23,10 +23,7 @@ pub struct Tally {
     pub stages: Vec<StageStatus>,
     /// How many of `maxConcurrent` are in use.
     pub places: i32,
-    pub is_halted: bool,
     pub is_rolled_back: bool,
-    /// A turn's Cluster has not been looked at, so its failure may be another change's.
-    pub has_unknown_turn: bool,
 }
 
 fn add(counts: &mut Counts, count: Count) {
@@ -41,7 +38,7 @@ fn add(counts: &mut Counts, count: Count) {
 
 fn mention(member: &Member) -> Mention {
     let cause = match (member.count(), &member.turn) {
-        (Count::Failed, Some(turn)) => turn.cause.clone().unwrap_or_else(|| member.position.why.to_string()),
+        (Count::Failed, _) => member.cause(),
         (Count::Changing | Count::Waiting, Some(turn)) => format!("{:?}", turn.phase),
         (Count::Waiting, None) if member.closed_until.is_some() => "Window".to_owned(),
         (Count::Waiting, None) => "Waiting".to_owned(),
@@ -76,14 +73,11 @@ impl Tally {
             stage.unfinished_clusters = named(members, |member| member.stage == index && keeps_it_unfinished(member));
             stage.finished = stage.unfinished_clusters.is_empty();
         }
-        let any = |holds: fn(&Member) -> bool| members.iter().any(|member| holds(member));
         Self {
             all,
             stages,
             places: members.iter().filter(|member| member.holds_a_place()).count().try_into().unwrap_or(i32::MAX),
-            is_halted: all.failed > rollout.pace.failure_budget,
-            is_rolled_back: any(|member| member.phase().is_some_and(Phase::is_rollback) && !member.is_stale()),
-            has_unknown_turn: any(|member| member.turn.is_some() && member.position.standing == Standing::Unknown),
+            is_rolled_back: members.iter().any(|it| it.phase().is_some_and(Phase::is_rollback) && !it.is_stale()),
         }
     }
 }
@@ -105,17 +99,21 @@ pub fn status(rollout: &Rollout, members: &[&mut Member]) -> RolloutStatus {
             is_to_return(it, rollout) || (it.phase().is_some_and(Phase::is_rollback) && !is_back(it))
         }),
     });
+    // The failure of a Cluster that has not been looked at may be an earlier change's.
+    let is_halted =
+        count(&|it| it.has_failed() && it.position.standing != Standing::Unknown) > rollout.pace.failure_budget;
+    let is_idle = tally.all.changing + tally.all.waiting + count(&|it| it.position.standing == Standing::Unknown) == 0;
     let phase = match &rollback {
         Some(rollback) if rollback.remaining > 0 => phase::ROLLING_BACK,
         Some(_) => phase::ROLLED_BACK,
-        None if tally.is_halted => phase::HALTED,
+        None if is_halted => phase::HALTED,
         None if rollout.pace.is_paused => phase::PAUSED,
-        None if tally.all.changing + tally.all.waiting == 0 => phase::COMPLETE,
+        None if is_idle => phase::COMPLETE,
         None => phase::PROGRESSING,
     };
     let first_turn =
         members.iter().filter(|it| it.holds_a_place()).filter_map(|it| Some(it.turn.as_ref()?.since.0)).min();
-    let is_over = rollback.is_none() && !tally.is_halted && tally.all.changing + tally.all.waiting == 0;
+    let is_over = rollback.is_none() && !is_halted && is_idle && tally.all.updated > 0;
     let failures = named(members, |member| member.count() == Count::Failed);
     RolloutStatus {
         phase: phase.to_owned(),

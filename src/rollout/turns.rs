@@ -37,56 +37,74 @@ pub fn deadline(member: &Member, rollout: Option<&Rollout>, absences: &Absences)
 }
 
 pub fn advance(member: &mut Member, rollout: Option<&Rollout>, absences: &Absences, now: Timestamp) {
-    let Some(turn) = member.turn.clone() else { return };
     let is_due = deadline(member, rollout, absences).is_some_and(|deadline| deadline <= now);
-    let (standing, why) = (member.position.standing, &member.position.why);
+    let Some(turn) = member.turn.clone() else { return };
+    member.turn = match member.position.standing {
+        Standing::Exempt => None,
+        _ if !member.wants(&turn.target) => of_an_earlier_change(turn, member, is_due, now),
+        _ if turn.phase.is_rollback() => of_a_rollback(turn, member, rollout, is_due, now),
+        _ => of_the_change(turn, member, rollout, is_due, now),
+    };
+}
+
+fn failed(turn: Turn, member: &Member, now: Timestamp) -> Option<Turn> {
+    let cause = match (member.position.standing, &member.position.why) {
+        (Standing::Failing, why) => why.to_string(),
+        (_, why) => format!("Timeout: {why}"),
+    };
+    Some(Turn { phase: Phase::Failed, since: Time(now), cause: Some(cause), ..turn })
+}
+
+fn of_the_change(
+    turn: Turn,
+    member: &mut Member,
+    rollout: Option<&Rollout>,
+    is_due: bool,
+    now: Timestamp,
+) -> Option<Turn> {
+    let (position, soaks) = (&member.position, rollout.is_some_and(|rollout| !rollout.pace.soak.is_zero()));
     let enter = |phase| Some(Turn { phase, since: Time(now), cause: None, ..turn.clone() });
-    let fail =
-        |cause: String| Some(Turn { phase: Phase::Failed, since: Time(now), cause: Some(cause), ..turn.clone() });
-    let late = || format!("Timeout: the time has run out at {why}");
-    if standing == Standing::Exempt {
-        member.turn = None;
-    } else if member.is_stale() {
-        let has_failed = turn.phase != Phase::Failed && (is_due || member.position.is_down);
-        match standing {
-            Standing::Proven if turn.phase.is_rollback() => member.turn = None,
-            // Nothing has held the new change, such as one that takes the last back.
-            Standing::Changing | Standing::Proven | Standing::Failing => member.begin_turn(Phase::Changing, now),
-            _ if member.position.has_failed_to_move && turn.phase == Phase::Failed => {}
-            _ if member.position.has_failed_to_move => member.turn = fail(why.to_string()),
-            _ if member.position.is_well => member.turn = None,
-            _ if has_failed => member.turn = fail(late()),
-            _ if turn.phase == Phase::RolledBack => member.turn = None,
-            _ => {}
+    let proven = match (turn.phase, position.standing) {
+        (Phase::Admitted, Standing::Aside) => return None,
+        (Phase::Admitted, Standing::Waiting) if !member.is_window_open() => return None,
+        (Phase::Admitted, Standing::Changing | Standing::Proven | Standing::Failing) => return enter(Phase::Changing),
+        (Phase::Changing | Phase::Failed, Standing::Proven) if soaks => return enter(Phase::Soaking),
+        (Phase::Soaking, Standing::Proven) if !(is_due && position.has_soaked) => return Some(turn),
+        (Phase::Soaking, Standing::Changing | Standing::Aside | Standing::Stuck) => return enter(Phase::Changing),
+        (_, Standing::Proven) => true,
+        (Phase::Changing, Standing::Failing) if turn.fix && !is_due => return Some(turn),
+        (Phase::Changing | Phase::Soaking, Standing::Failing) => return failed(turn, member, now),
+        _ if !is_due => return Some(turn),
+        // It was down before, and cannot have applied its Bundle. That says nothing against this change.
+        _ if turn.fix && position.is_self_registered && position.is_silent => false,
+        _ => return failed(turn, member, now),
+    };
+    member.last_turn = Some(LastTurn { time: Time(now), target: member.target(), proven });
+    None
+}
+
+fn of_a_rollback(turn: Turn, member: &Member, rollout: Option<&Rollout>, is_due: bool, now: Timestamp) -> Option<Turn> {
+    // An invalid policy paces nobody, and must not end its rollback by that.
+    let is_known = rollout.is_some() || member.position.change.is_some();
+    match turn.phase {
+        Phase::RolledBack if is_known && rollout.map(|it| &it.revision) != turn.policy.as_ref() => None,
+        Phase::RollingBack if is_due || member.position.standing == Standing::Returned => {
+            Some(Turn { phase: Phase::RolledBack, since: Time(now), ..turn })
         }
-    } else if turn.phase.is_rollback() {
-        let is_edited = member.position.change.is_some() && rollout.map(|it| &it.revision) != turn.policy.as_ref();
-        member.turn = match turn.phase {
-            Phase::RolledBack if is_edited => None,
-            Phase::RollingBack if is_due || standing == Standing::Returned => {
-                Some(Turn { phase: Phase::RolledBack, since: Time(now), ..turn })
-            }
-            _ => Some(turn),
-        };
-    } else {
-        let soaks = rollout.is_some_and(|rollout| !rollout.pace.soak.is_zero());
-        member.turn = match (turn.phase, standing) {
-            (Phase::Admitted, Standing::Aside) => None,
-            (Phase::Admitted, Standing::Waiting) if !member.is_window_open() => None,
-            (Phase::Admitted, Standing::Changing | Standing::Proven | Standing::Failing) => enter(Phase::Changing),
-            (Phase::Changing | Phase::Failed, Standing::Proven) if soaks => enter(Phase::Soaking),
-            (Phase::Changing | Phase::Soaking | Phase::Failed, Standing::Proven) => {
-                if turn.phase == Phase::Soaking && !(is_due && member.position.has_soaked) {
-                    return;
-                }
-                member.last_turn = Some(LastTurn { time: Time(now), target: member.target(), proven: true });
-                None
-            }
-            (Phase::Changing, Standing::Failing) if turn.fix && !is_due => Some(turn),
-            (Phase::Changing | Phase::Soaking, Standing::Failing) => fail(why.to_string()),
-            (Phase::Soaking, Standing::Changing | Standing::Aside | Standing::Stuck) => enter(Phase::Changing),
-            _ if is_due => fail(late()),
-            _ => Some(turn),
-        };
+        _ => Some(turn),
+    }
+}
+
+/// The turn keeps its place until we know how the agent does with what it has.
+fn of_an_earlier_change(turn: Turn, member: &Member, is_due: bool, now: Timestamp) -> Option<Turn> {
+    let position = &member.position;
+    match position.standing {
+        Standing::Proven if turn.phase.is_rollback() => None,
+        // Nothing has held the new change, such as one that takes the last back.
+        Standing::Changing | Standing::Proven | Standing::Failing => Some(member.new_turn(Phase::Changing, now)),
+        _ if position.is_well && !position.has_failed_to_move => None,
+        _ if turn.phase == Phase::Failed => Some(turn),
+        _ if is_due || position.is_down || position.has_failed_to_move => failed(turn, member, now),
+        _ => Some(turn).filter(|turn| turn.phase != Phase::RolledBack),
     }
 }

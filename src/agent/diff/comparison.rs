@@ -160,7 +160,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// The Bundle, if its content is ours to keep.
-    fn managed_bundle(&self) -> Option<&LiveBundle> {
+    pub fn managed_bundle(&self) -> Option<&LiveBundle> {
         let is_ours = self.inputs.sources.bundle_owner.is_some();
         self.snapshot.bundle.as_ref().filter(|bundle| is_ours && !bundle.object.is_deleting())
     }

@@ -27,7 +27,10 @@ impl Comparison<'_> {
             false => (self.health_by_delivery(bundled_at), true),
         };
         let previous = Previous::of(self.inputs, self.snapshot).map(|previous| previous.workload);
-        let is_revert = previous.is_some_and(|mut previous| {
+        // Long after a change has succeeded, going back is a change like any other.
+        let is_in_question =
+            self.inputs.turn().is_some() || self.inputs.pacing.has_not_returned || health.pod_trouble.is_some();
+        let is_revert = previous.filter(|_| is_in_question).is_some_and(|mut previous| {
             let wanted = self.wanted_workload();
             previous.kind = wanted.kind;
             template::differences(&wanted, &previous).template.is_empty()

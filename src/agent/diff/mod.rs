@@ -140,7 +140,7 @@ impl Comparison<'_> {
     fn assess_disturbance(&self, diff: &mut Diff) {
         let (current, sources) = (self.current(), &self.inputs.sources);
         // Once the Bundle has a change, the agent applies it whatever we hold.
-        let is_rollout_ours = self.bundle_write.is_some() || self.had_manifests || sources.bundle_owner.is_none();
+        let is_rollout_ours = self.bundle_write.is_some() || self.had_manifests || self.managed_bundle().is_none();
         let restarts = diff.needs_restart() || (diff.has(ChangeKind::Rollout) && is_rollout_ours);
         diff.has_begun = self.owes_restart()
             || matches!(self.endpoint_move, EndpointMove::Trying { .. } | EndpointMove::Returning)

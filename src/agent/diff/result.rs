@@ -59,7 +59,7 @@ pub struct Diff {
     pub was_installed: bool,
     /// The agent runs what it was last given, and has checked in with that. It may have gone silent since.
     pub is_well: bool,
-    /// The wanted workload is the one that it last ran well with.
+    /// Its last change is in question, and the wanted workload is the one from before.
     pub is_revert: bool,
     /// Which of the management URL, the CA and the TLS mode get a new value.
     pub moves: [bool; 3],

@@ -4,6 +4,7 @@ mod checks;
 mod cluster_status;
 mod golden;
 mod holds;
+mod interims;
 mod planning;
 mod properties;
 mod safety;

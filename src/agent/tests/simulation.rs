@@ -308,6 +308,12 @@ impl World {
         self.objects.remove(&kind.id(&self.settings().key(names::AGENT))).unwrap()
     }
 
+    /// Takes away an object of any namespace.
+    pub fn take(&mut self, kind: Kind, name: &str) -> Value {
+        let mut taken = self.objects.extract_if(.., |id, _| id.kind == kind && id.key.name() == name);
+        taken.next().unwrap_or_else(|| panic!("there is no {kind} {name}")).1
+    }
+
     pub fn edit(&mut self, kind: Kind, edit: impl FnOnce(&mut Value)) {
         let mut object = self.remove(kind);
         edit(&mut object);

@@ -98,7 +98,9 @@ impl Reconciler<'_> {
         let is_ours = self.cluster.is_deleting() || !self.cluster.is_skipped();
         if let Some(problem) = failures.lasting(&key, Source::Agent).filter(|_| is_ours) {
             if !self.has_position {
-                self.set_position(Position::only(Standing::Stuck, Why::new(problem.cause.name(), &problem.message)));
+                let (standing, why) = (Standing::Stuck, Why::new(problem.cause.name(), &problem.message));
+                let last = self.memory.position.take().filter(|(_, epoch)| *epoch == self.epoch).unwrap_or_default().0;
+                self.set_position(Position { standing, why, is_well: false, has_arrived: false, ..last });
             }
             // Either report may be the very write that fails.
             let _ = self.report_failure(problem).await;

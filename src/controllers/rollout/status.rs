@@ -104,7 +104,9 @@ pub async fn write(context: &Context, policy: &Policy, new: AgentPolicyStatus) -
         phase::ROLLED_BACK if old.phase != new.phase => {
             (Severity::Warning, "RolloutRolledBack", "The changed agents are back".to_owned())
         }
-        phase::COMPLETE if old.started_at.is_some() => (Severity::Normal, ROLLOUT_COMPLETE, new.counts.to_string()),
+        phase::COMPLETE if old.started_at.is_some() && new.started_at.is_none() => {
+            (Severity::Normal, ROLLOUT_COMPLETE, new.counts.to_string())
+        }
         _ => return Ok(()),
     };
     context.announce(reference, severity, reason, &format!("{news}. {}", new.next_step)).await;

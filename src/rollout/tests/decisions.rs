@@ -141,3 +141,30 @@ fn a_wrong_ca_stops_after_the_first_movers_also_if_the_rest_are_silent_or_have_u
     assert_eq!(step(&pace, &mut fleet, 4).0, [3, 4]);
     assert!(fleet.iter().all(|member| !member.is_released));
 }
+
+#[test]
+fn an_agent_that_was_down_before_takes_no_turn_while_others_can_try_the_change() {
+    let (pace, mut fleet) = (pace(5, 0, 0), waiting(2));
+    fleet[0].position.is_down = true;
+    assert_eq!(step(&pace, &mut fleet, 0).0, [1]);
+    fleet[1].position.standing = Standing::Changing;
+    assert_eq!(step(&pace, &mut fleet, 1).0, [0; 0]);
+    prove(&mut fleet[1]);
+    assert_eq!((step(&pace, &mut fleet, 2).0.len(), fleet[0].is_released), (0, true));
+}
+
+#[test]
+fn the_failure_of_a_cluster_that_has_become_invalid_counts_until_the_next_edit_and_rolls_nobody_back() {
+    let (mut pace, mut fleet) = (pace(1, 0, 0), waiting(2));
+    step(&pace, &mut fleet, 0);
+    fleet[0].position.standing = Standing::Failing;
+    (1..3).for_each(|second| drop(step(&pace, &mut fleet, second)));
+    pace.rolls_back = true;
+    for (standing, phase) in [(Standing::Unknown, phase::PROGRESSING), (Standing::Aside, phase::HALTED)] {
+        fleet[0].position = Position { standing, ..Position::default() };
+        let (admitted, status) = step(&pace, &mut fleet, 3);
+        assert_eq!((admitted.len(), &*status.phase), (0, phase));
+    }
+    fleet[0].position.not_before = Some(at(4));
+    assert_eq!(step(&pace, &mut fleet, 4).0, [1]);
+}

@@ -17,6 +17,7 @@ use crate::{
         health::ObservedHealth,
         inputs::{Desired, Inputs, Interim},
         plan::{Outcome, plan},
+        previous::is_still_the_way_back,
         snapshot::Snapshot,
         tests::simulation::Input,
     },
@@ -194,7 +195,7 @@ impl World {
         let mut diff = Diff {
             health: ObservedHealth { is_proven, is_starting: pod_trouble.is_some(), pod_trouble, ..Default::default() },
             is_well: is_proven,
-            is_revert: agent.previous.is_some_and(|(_, previous)| previous == image),
+            is_revert: agent.previous.is_some_and(|(_, previous)| previous == image) && inputs.turn().is_some(),
             is_working: !inputs.sources.is_silent,
             would_restart: image != truth.given,
             ..Diff::default()
@@ -216,7 +217,7 @@ impl World {
         }
         self.oracle.check_restart(&self.truths, index, image, now)?;
         if inputs.interim.is_none() {
-            let older = agent.previous.filter(|(of, _)| inputs.follows_an_unproven_change() || *of == change);
+            let older = agent.previous.filter(|(of, _)| is_still_the_way_back(&of.to_string(), inputs));
             agent.previous = Some((change, older.map_or(truth.given, |(_, older)| older)));
         }
         let truth = &mut self.truths[index];

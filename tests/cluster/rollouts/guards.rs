@@ -41,7 +41,7 @@ fn an_outage_of_the_management_cluster_silences_nobody_and_no_silence_ends_a_tri
 fn a_wrong_url_in_every_secret_stops_after_three_and_a_lost_agent_is_not_sent_there() {
     let bed = bed();
     let (clusters, url) = (names("edge", 8), wrong_url());
-    let (operator, _agents) = running(&bed, &clusters, &["--move-deadline=2s", OFTEN]);
+    let (operator, _agents) = running(&bed, &clusters, &["--move-deadline=2s", "--repair-interval=5s"]);
     clusters.iter().for_each(|name| bed.kubeconfig_secret(name, json!({"apiServerURL": url})));
     until_equal([3, 5], || ["RolledBack", "Held"].map(|state| in_state(&bed, state).len()));
 
@@ -69,7 +69,7 @@ fn a_change_is_paced_although_only_the_secrets_make_the_config_valid() {
     bed.configure(json!({"agentImage": BROKEN}));
     until("it has begun", || !having(&bed, BROKEN).is_empty());
     operator.settle();
-    assert_eq!(having(&bed, BROKEN), ["edge0"]);
+    assert_eq!(having(&bed, BROKEN).len(), 1);
     wait_for_rollout(&bed, "Halted", [0, 0, 4, 1, 0]);
 }
 

@@ -3,6 +3,7 @@
 mod clocks;
 mod groups;
 mod guards;
+mod manual;
 mod pacing;
 mod stages;
 

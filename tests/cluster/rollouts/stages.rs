@@ -63,16 +63,17 @@ fn a_change_that_was_rolled_back_is_tried_again_only_after_an_edit() {
         bed.configure(json!({"manageAgent": has_bundles}));
         let (operator, _agents) = running(&bed, &["a", "b"], &[]);
         pace(&bed, &operator, json!({"maxConcurrent": 1, "onFailure": "RollBack"}));
-        let (before, tried) =
-            (bed.deployment("a"), ["Rollout image podTemplate", "Rollout rollback image podTemplate"]);
+        let workloads = || ["a", "b"].map(|name| bed.deployment(name)["spec"].clone());
+        let (before, tried) = (workloads(), ["Rollout image podTemplate", "Rollout rollback image podTemplate"]);
         let rolled_back = |times: usize| {
-            until_equal(tried.repeat(times), || bed.history("a").split_off(1));
+            until_equal(tried.repeat(times), || ["a", "b"].map(|name| bed.history(name).split_off(1)).concat());
             wait_for_rollout(&bed, "RolledBack", [0, 0, 1, 1, 0]);
-            assert_eq!(bed.deployment("a")["spec"], before["spec"]);
+            assert_eq!(workloads(), before);
         };
         bed.policy(SYSTEM, json!({"image": BROKEN, "podTemplate": {"spec": {"nodeSelector": {"pool": "system"}}}}));
         rolled_back(1);
-        assert_contains(&bed.wait_for("a", "Held"), &["keeps what it last ran well with"]);
+        let victim = rollout(&bed).text("/failedClusters/0").to_owned();
+        assert_contains(&bed.wait_for(&victim, "Held"), &["keeps what it last ran well with"]);
 
         drop(operator);
         let (downstream, _operator) = (bed.downstream.audit(), bed.operator(&[OFTEN]));
@@ -83,12 +84,12 @@ fn a_change_that_was_rolled_back_is_tried_again_only_after_an_edit() {
         rolled_back(2);
         bed.policy(SYSTEM, json!({"image": NEXT_IMAGE}));
         wait_for_rollout(&bed, "Complete", [2, 0, 0, 0, 0]);
-        bed.wait_for_history("b", &["Rollout image podTemplate"]);
+        assert_eq!(["a", "b"].map(|name| image(&bed.deployment(name))), [NEXT_IMAGE; 2]);
     }
 }
 
 #[test]
-fn a_self_registered_agent_gets_its_old_bundle_back_and_not_a_bad_one_in_between() {
+fn a_self_registered_agent_gets_its_old_bundle_back_and_its_silence_does_not_fail_the_next_change() {
     let bed = bed();
     bed.configure(json!({"agentCheckinInterval": "1s"}));
     let operator = bed.operator(&[]);
@@ -100,9 +101,12 @@ fn a_self_registered_agent_gets_its_old_bundle_back_and_not_a_bad_one_in_between
 
     bed.configure(json!({"agentImage": MUTE}));
     wait_for_rollout(&bed, "Halted", [0, 0, 0, 1, 0]);
-    bed.configure(json!({"agentImage": BROKEN}));
-    until("it is tried", || having(&bed, BROKEN).len() == 1);
     bed.policy(SYSTEM, json!({"rollout": {"onFailure": "RollBack"}}));
     until_equal(before, || bed.bundle(&own.cluster)["spec"].clone());
-    until("it is back", || own.check_in(SYSTEM) && rollout(&bed)["phase"] == "RolledBack");
+    wait_for_rollout(&bed, "RollingBack", [0, 0, 0, 1, 0]);
+
+    bed.configure(json!({"agentImage": NEXT_IMAGE}));
+    wait_for_rollout(&bed, "Complete", [0, 0, 0, 0, 1]);
+    until("it is back", || own.check_in(SYSTEM) && rollout(&bed)["updated"] == 1);
+    assert_eq!(having(&bed, NEXT_IMAGE).len(), 1);
 }
