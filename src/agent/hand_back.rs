@@ -62,7 +62,9 @@ fn causes_of_an_import(
     let is_flagged = cluster_status::wanted(cluster, Progress::default(), Timestamp::MIN).agent_config_changed;
     let is_migrated = status.agent_migrated && status.agent_namespace_migrated && status.cattle_namespace_migrated;
 
-    let overrides = |source| source == Source::Secret && settings.version.has(Feature::SecretAwareConfigCheck);
+    // A policy may have pinned the agent to another version than Fleet's.
+    let version = installation.version().map_or(*settings.version, |version| *version);
+    let overrides = |source| source == Source::Secret && version.has(Feature::SecretAwareConfigCheck);
     let is_checked = !config.api_server_url.is_empty() || overrides(settings.url.source);
     let ca = hashes::api_server_ca(config.api_server_ca.as_ref().map(String::as_bytes));
     let interval = status.garbage_collection_interval.parse().unwrap_or(GoDuration::ZERO);

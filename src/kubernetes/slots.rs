@@ -76,6 +76,7 @@ impl Queue {
             return Some((next, true));
         }
         // A slot is lent when slow clusters are at the head of the queue, and more of them may stand behind.
+        // So every other such slot goes to the newest arrival.
         self.is_turn_of_newest ^= freed.is_lent;
         let next = if freed.is_lent && self.is_turn_of_newest { self.new.pop_back() } else { self.new.pop_front() };
         self.free += usize::from(next.is_none());
