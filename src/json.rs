@@ -56,6 +56,20 @@ pub fn merge_patch(from: &Value, to: &Value) -> Option<Value> {
     (!patch.is_empty()).then_some(Value::Object(patch))
 }
 
+/// The path of the first field that decoding has dropped, such as `.a[0].b`.
+pub fn dropped(given: &Value, decoded: &Value) -> Option<String> {
+    match given {
+        Value::Object(fields) => fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(name, value)| {
+            let rest = decoded.get(name).map_or(Some(String::new()), |kept| dropped(value, kept));
+            Some(format!(".{name}{}", rest?))
+        }),
+        Value::Array(items) => {
+            items.iter().enumerate().find_map(|(at, item)| Some(format!("[{at}]{}", dropped(item, &decoded[at])?)))
+        }
+        _ => None,
+    }
+}
+
 /// Whether a value is null, `false`, or an empty text, list or object.
 pub fn is_empty(value: &Value) -> bool {
     match value {

@@ -3,10 +3,11 @@
 use serde_json::json;
 
 use crate::{
-    api::{Cluster, ObjectExt, agent_policy::StoredPolicy},
+    api::{Cluster, agent_policy::StoredPolicy},
     cli::files,
     fleet::{config::Config, duration::GoDuration, goyaml, quantity::Quantity},
     kubernetes::{Transport, kubeconfig::Kubeconfig},
+    policy::Policy,
     yaml,
 };
 
@@ -54,7 +55,10 @@ pub fn file(bytes: &[u8]) {
             for (_, manifest) in objects {
                 // A Cluster and a policy are decoded whatever their spec holds.
                 assert_eq!(manifest.decode::<Cluster>().map(|cluster| cluster.key), Ok(manifest.id.key.clone()));
-                assert_eq!(manifest.decode::<StoredPolicy>().map(|policy| policy.key()), Ok(manifest.id.key));
+                assert_eq!(
+                    manifest.decode::<StoredPolicy>().map(|policy| Policy::from(policy).key),
+                    Ok(manifest.id.key)
+                );
             }
         }
     }

@@ -83,7 +83,9 @@ fn check_fields(patched: &Value) -> Result<(), String> {
     }
     match serde_path_to_error::deserialize::<_, PodTemplateSpec>(patched) {
         Err(error) => refuse(&error.path().to_string(), "has the wrong type"),
-        Ok(typed) => dropped(patched, &json!(typed)).map_or(Ok(()), |it| refuse(&it[1..], "is no field of a pod")),
+        Ok(typed) => {
+            json::dropped(patched, &json!(typed)).map_or(Ok(()), |it| refuse(&it[1..], "is no field of a pod"))
+        }
     }
 }
 
@@ -129,20 +131,6 @@ fn protected(template: &Value) -> Vec<(String, &'static str, Value)> {
         }
     }
     all
-}
-
-/// The path of the first field that decoding has dropped.
-fn dropped(given: &Value, decoded: &Value) -> Option<String> {
-    match given {
-        Value::Object(fields) => fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(name, value)| {
-            let rest = decoded.get(name).map_or(Some(String::new()), |kept| dropped(value, kept));
-            Some(format!(".{name}{}", rest?))
-        }),
-        Value::Array(items) => {
-            items.iter().enumerate().find_map(|(at, item)| Some(format!("[{at}]{}", dropped(item, &decoded[at])?)))
-        }
-        _ => None,
-    }
 }
 
 fn check_directives(patch: &Value, place: &str) -> Result<(), String> {

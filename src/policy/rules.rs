@@ -14,6 +14,7 @@ use crate::{
         agent_policy::{AgentPolicySpec, AgentPolicyStatus, OnFailure, RolloutSpec, StoredPolicy},
     },
     fleet::{duration::GoDuration, gojson, image, schemas, version::Version},
+    json::{self, JsonExt},
     problem::{Cause, Problem},
 };
 
@@ -132,8 +133,15 @@ fn rules(mut rest: Map<String, Value>) -> Result<Rules, String> {
     };
     let (tolerations, env) = (default("tolerations", &schemas::TOLERATIONS)?, default("env", &schemas::ENV)?);
     let (affinity, resources) = (default("affinity", &schemas::AFFINITY)?, default("resources", &schemas::RESOURCES)?);
-    let spec: AgentPolicySpec = serde_path_to_error::deserialize(Value::from(rest))
+    let rest = Value::from(rest);
+    let spec: AgentPolicySpec = serde_path_to_error::deserialize(&rest)
         .map_err(|error| format!("spec.{} has the wrong type, or lacks a field", error.path()))?;
+    // In a file that no API server has checked, a slip here would select every Cluster, or move a window.
+    for part in ["/clusterSelector", "/windows", "/rollout/stages"] {
+        if let Some(path) = json::dropped(rest.at(part), serde_json::json!(spec).at(part)) {
+            return Err(format!("spec{}{path} is not a known field", part.replace('/', ".")));
+        }
+    }
     let window = |(at, given)| Window::parse(given).map_err(|fault| format!("spec.windows[{at}].{fault}"));
     Ok(Rules {
         tolerations,

@@ -88,6 +88,19 @@ mod tests {
     }
 
     #[test]
+    fn a_slip_in_a_selector_or_a_window_is_named() {
+        let window = json!({"schedule": "0 2 * * *", "duration": "2h", "timezone": "Europe/Berlin"});
+        for (spec, field) in [
+            (json!({"clusterSelector": {"site": "depot"}}), "spec.clusterSelector.site is not"),
+            (json!({"windows": [window]}), "spec.windows[0].timezone is not"),
+            (json!({"rollout": {"stages": [{"name": "a", "selector": {"ring": "a"}}]}}), "stages[0].selector.ring"),
+        ] {
+            let problem = for_shop(&[("ws", "p", spec)]).checked().err().unwrap();
+            assert!(problem.message.contains(field), "{problem}");
+        }
+    }
+
+    #[test]
     fn an_invalid_policy_stops_those_that_it_selects_and_all_if_that_cannot_be_told() {
         let depots = json!({"matchLabels": {"site": "depot"}});
         assert!(for_shop(&[("ws", "p", json!({"image": "a b", "clusterSelector": depots}))]).checked().is_ok());

@@ -180,6 +180,12 @@ fn the_counts_add_up_and_one_that_never_registered_is_not_updated() {
     assert_eq!(outcome(&mut bed.command(&["rollout", "status", "--strict"])).0, 2);
     assert_contains(&succeeds(&mut bed.management.kubectl(&["get", "agentpolicies", "-A"])), &["ASIDE"]);
     assert_eq!(["", " state=setAside"].map(|it| operator.metric(&format!("rollout_clusters{it}"))), [4.0, 3.0]);
+
+    operator.settle();
+    drop(operator);
+    let audit = bed.management.audit();
+    bed.operator(&[]).settle();
+    assert_eq!(audit.writes_to("agentpolicies/status"), []);
 }
 
 #[test]
