@@ -56,6 +56,18 @@ pub fn merge_patch(from: &Value, to: &Value) -> Option<Value> {
     (!patch.is_empty()).then_some(Value::Object(patch))
 }
 
+/// What a field that does not decode should be. serde's whole message would quote the value, which may be a secret.
+pub fn expectation(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    match (message.strip_prefix("missing field "), message.rsplit_once(", expected ")) {
+        (Some(field), _) => format!("lacks {field}"),
+        (_, Some((_, "i32" | "i64"))) => "must be a whole number".to_owned(),
+        (_, Some((_, "a string"))) => "must be text, so put it in quotes".to_owned(),
+        (_, Some((_, expected))) => format!("must be {expected}"),
+        _ => "has the wrong type".to_owned(),
+    }
+}
+
 /// The path of the first field that decoding has dropped, such as `.a[0].b`.
 pub fn dropped(given: &Value, decoded: &Value) -> Option<String> {
     match given {

@@ -93,7 +93,8 @@ impl Version {
         let why = match () {
             () if self.minor() > controller.minor() => "is newer, and needs fields and rights that this Fleet lacks",
             () if (has_values(controller) || controller > Self::NEWEST) && !has_values(self) => {
-                "reads no Helm values from Secrets, so it would install charts without their values"
+                "would install charts without their values, which only v0.10.11, v0.11.6, v0.12.1 and later read \
+                from Secrets"
             }
             () => return None,
         };

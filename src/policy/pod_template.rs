@@ -39,7 +39,7 @@ impl PodTemplate {
             "containers": [main, status],
         }});
         let patch = Self(patch);
-        patch.check(&sample).and_then(|()| check_fields(&patch.apply(&sample))).map(|()| patch)
+        patch.check(&sample).and_then(|()| check_fields(&patch.apply(&json!({})))).map(|()| patch)
     }
 
     pub fn apply(&self, template: &Value) -> Value {
@@ -82,9 +82,9 @@ fn check_fields(patched: &Value) -> Result<(), String> {
         return refuse(&format!("metadata.{name}"), "cannot be set");
     }
     match serde_path_to_error::deserialize::<_, PodTemplateSpec>(patched) {
-        Err(error) => refuse(&error.path().to_string(), "has the wrong type"),
+        Err(error) => refuse(&error.path().to_string(), &json::expectation(error.inner())),
         Ok(typed) => {
-            json::dropped(patched, &json!(typed)).map_or(Ok(()), |it| refuse(&it[1..], "is no field of a pod"))
+            json::dropped(patched, &json!(typed)).map_or(Ok(()), |it| refuse(&it[1..], "is no field of a pod template"))
         }
     }
 }
@@ -192,7 +192,7 @@ mod tests {
             (pod(json!({"nodeSelecter": {"a": "hunter2"}})), "spec.nodeSelecter is no field"),
             (json!({"nodeSelector": {"a": "hunter2"}}), ": nodeSelector is no field"),
             (in_agent(json!({"resources": {"limit": {}}})), "resources.limit is no field"),
-            (pod(json!({"hostPID": "hunter2"})), "spec.hostPID has the wrong type"),
+            (pod(json!({"hostPID": "hunter2"})), "spec.hostPID must be a boolean"),
             (pod(json!({"$retainKeys": ["hunter2"]})), "$retainKeys is not one of"),
             (pod(json!({"hostname": "hunter2".repeat(5000)})), "larger than 32 KiB"),
         ] {

@@ -122,7 +122,7 @@ fn selector(field: &str, given: LabelSelector) -> Result<Selector, String> {
 
 fn duration(field: &str, text: Option<String>) -> Result<Option<Duration>, String> {
     let parsed = text.map(|text| text.parse::<GoDuration>()).transpose();
-    let parsed = parsed.map_err(|_| format!("spec.{field} is not a duration such as 10m"))?;
+    let parsed = parsed.map_err(|_| format!("spec.{field} is not a duration such as 10m or 48h"))?;
     Ok(parsed.map(|duration| duration.positive().unwrap_or_default()))
 }
 
@@ -135,7 +135,7 @@ fn rules(mut rest: Map<String, Value>) -> Result<Rules, String> {
     let (affinity, resources) = (default("affinity", &schemas::AFFINITY)?, default("resources", &schemas::RESOURCES)?);
     let rest = Value::from(rest);
     let spec: AgentPolicySpec = serde_path_to_error::deserialize(&rest)
-        .map_err(|error| format!("spec.{} has the wrong type, or lacks a field", error.path()))?;
+        .map_err(|error| format!("spec.{} {}", error.path(), json::expectation(error.inner())))?;
     // In a file that no API server has checked, a slip here would select every Cluster, or move a window.
     for part in ["/clusterSelector", "/windows", "/rollout/stages"] {
         if let Some(path) = json::dropped(rest.at(part), serde_json::json!(spec).at(part)) {

@@ -41,7 +41,8 @@ impl Window {
         let schedule = parser.seconds(Seconds::Disallowed).year(Year::Disallowed).build().parse(&spec.schedule);
         let zone = spec.time_zone.as_deref().map_or(Ok(TimeZone::UTC), |name| TimeZone::get(name.trim()));
         let window = Self {
-            schedule: schedule.map_err(|_| "schedule is not five cron fields such as \"0 2 * * *\"")?,
+            schedule: schedule
+                .map_err(|_| "schedule is not a valid cron schedule of five fields, such as \"0 2 * * *\"")?,
             duration: (spec.duration.parse().ok().and_then(GoDuration::positive))
                 .ok_or("duration is not a positive duration such as 2h")?,
             zone: zone.ok().filter(|zone| !zone.is_unknown()).ok_or("timeZone is not a name such as Europe/Berlin")?,
