@@ -291,6 +291,11 @@ spec:
                     description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                     format: date-time
                     type: string
+                  stage:
+                    description: The number of the stage in which it was given, from 0.
+                    format: int32
+                    nullable: true
+                    type: integer
                   target:
                     description: The digest of the change that the turn is for.
                     type: string

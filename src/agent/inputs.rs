@@ -194,12 +194,12 @@ impl Desired {
 }
 
 impl Pacing {
-    pub fn set_turn(&mut self, desired: &Desired, turn: Option<&Turn>) {
+    pub fn set_turn(&mut self, desired: &Desired, turn: Option<&Turn>, stage: usize) {
         // Turns of the first release name all settings.
         let is_wanted = |target: Digest| [desired.change, desired.digest].contains(&target);
         let current = turn.filter(|turn| Digest::parse(&turn.target).is_some_and(is_wanted));
         self.is_rolling_back = current.is_some_and(|turn| turn.phase.is_rollback());
-        self.has_turn = current.is_some() && !self.is_rolling_back;
+        self.has_turn = current.is_some_and(|turn| !turn.is_void_in(stage)) && !self.is_rolling_back;
         self.has_failed_turn = turn.is_some_and(|turn| turn.phase == Phase::Failed || turn.fix);
     }
 }

@@ -124,6 +124,8 @@ pub struct Turn {
     pub since: Time,
     /// The digest of the change that the turn is for.
     pub target: String,
+    /// The number of the stage in which it was given, from 0.
+    pub stage: Option<i32>,
     /// Why it has failed.
     pub cause: Option<String>,
     /// The agent was not well when the turn began.
@@ -150,6 +152,13 @@ pub enum Phase {
     Failed,
     RollingBack,
     RolledBack,
+}
+
+impl Turn {
+    /// Whether the Cluster has changed its stage before its change began, which takes the turn away.
+    pub fn is_void_in(&self, stage: usize) -> bool {
+        self.phase == Phase::Admitted && self.stage.is_some_and(|given| usize::try_from(given) != Ok(stage))
+    }
 }
 
 impl Phase {

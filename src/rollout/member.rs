@@ -106,7 +106,7 @@ impl Member {
 
     pub fn new_turn(&self, phase: Phase, now: Timestamp) -> Turn {
         let (target, fix) = (self.target(), self.position.is_down || (self.is_stale() && !self.position.is_well));
-        Turn { phase, since: Time(now), target, cause: None, fix, policy: None }
+        Turn { phase, since: Time(now), target, stage: self.stage.try_into().ok(), cause: None, fix, policy: None }
     }
 
     /// Whether it was given its present change during this rollout, and has no turn any more.

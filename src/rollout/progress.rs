@@ -64,6 +64,7 @@ impl Tally {
         for (index, stage) in stages.iter_mut().enumerate() {
             let (has_success, is_last) = (stage.counts.updated > 0, index == rollout.pace.stages.len());
             let keeps_it_unfinished = |member: &Member| match member.count() {
+                _ if member.position.standing == Standing::Unknown => true,
                 Count::Updated => false,
                 Count::Changing | Count::Waiting => true,
                 // The budget allows for a failure, but a stage of failures has shown nothing.

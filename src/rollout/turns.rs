@@ -66,7 +66,9 @@ fn of_the_change(
     let enter = |phase| Some(Turn { phase, since: Time(now), cause: None, ..turn.clone() });
     let proven = match (turn.phase, position.standing) {
         (Phase::Admitted, Standing::Aside) => return None,
-        (Phase::Admitted, Standing::Waiting) if !member.is_window_open() => return None,
+        (Phase::Admitted, Standing::Waiting) if !member.is_window_open() || turn.is_void_in(member.stage) => {
+            return None;
+        }
         (Phase::Admitted, Standing::Changing | Standing::Proven | Standing::Failing) => return enter(Phase::Changing),
         (Phase::Changing | Phase::Failed, Standing::Proven) if soaks => return enter(Phase::Soaking),
         (Phase::Soaking, Standing::Proven) if !(is_due && position.has_soaked) => return Some(turn),

@@ -63,7 +63,8 @@ fn change(world: &mut World, image: &str, fix: bool) {
     world.input.config["agentImage"] = image.into();
     let target = world.inputs().desired.change.to_string();
     let since = serde_json::from_value(json!(world.now())).unwrap();
-    world.report.turn = Some(Turn { phase: Phase::Changing, since, target, cause: None, fix, policy: None }.into());
+    world.report.turn =
+        Some(Turn { phase: Phase::Changing, since, target, stage: None, cause: None, fix, policy: None }.into());
     (world.pacing.is_paced, world.pacing.has_turn) = (true, true);
     world.settle();
 }

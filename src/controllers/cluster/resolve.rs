@@ -67,7 +67,8 @@ impl Reconciler<'_> {
             record,
             interim: None,
         };
-        inputs.pacing.set_turn(&inputs.desired, inputs.record.report.turn.as_deref());
+        let stage = policies.rule(|rules| Some(rules.pace.as_ref()?.stage_of(cluster.labels()))).unwrap_or_default();
+        inputs.pacing.set_turn(&inputs.desired, inputs.record.report.turn.as_deref(), stage);
         inputs.judge_silence(now);
         self.memory.silent_after = inputs.heard_at.filter(|_| inputs.sources.is_silent);
         self.memory.checkin_period = Some(inputs.checkin_period());

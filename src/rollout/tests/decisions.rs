@@ -168,3 +168,26 @@ fn the_failure_of_a_cluster_that_has_become_invalid_counts_until_the_next_edit_a
     fleet[0].position.not_before = Some(at(4));
     assert_eq!(step(&pace, &mut fleet, 4).0, [1]);
 }
+
+#[test]
+fn a_failure_finishes_no_stage_until_its_cluster_has_been_looked_at() {
+    let (pace, mut fleet) = (pace(5, 1, 1), waiting(3));
+    fleet[2].stage = 1;
+    step(&pace, &mut fleet, 0);
+    fleet[0].position.standing = Standing::Failing;
+    (1..3).for_each(|second| drop(step(&pace, &mut fleet, second)));
+    let failing = std::mem::take(&mut fleet[0].position);
+    prove(&mut fleet[1]);
+    assert!((3..6).all(|second| step(&pace, &mut fleet, second).0.is_empty()));
+    fleet[0].position = failing;
+    assert_eq!(step(&pace, &mut fleet, 6).0, [2]);
+}
+
+#[test]
+fn a_cluster_that_leaves_its_stage_before_its_change_loses_its_turn() {
+    let (pace, mut fleet) = (pace(5, 0, 1), waiting(2));
+    assert_eq!(step(&pace, &mut fleet, 0).0, [0, 1]);
+    fleet[1].stage = 1;
+    step(&pace, &mut fleet, 1);
+    assert_eq!([fleet[0].phase(), fleet[1].phase()], [Some(Phase::Admitted), None]);
+}

@@ -59,7 +59,9 @@ impl History {
                 world.agents[index].is_off ^= self.random.random_bool(0.4) || world.agents[index].is_off
             }
             22..24 => {
-                world.truths[index].stage = self.random.random_range(0..=STAGES);
+                world.truths[index].stage =
+                    (world.truths[index].stage + self.random.random_range(1..=STAGES)) % (STAGES + 1);
+                world.truths[index].edited_at = world.now;
                 world.edit(index, world.truths[index].wanted);
             }
             24 => (index..12).step_by(2).for_each(|index| world.edit(index, PINNED_IMAGE)),
@@ -134,11 +136,13 @@ impl History {
     }
 }
 
-/// `ROLLOUT_HISTORIES` asks for more.
+/// `ROLLOUT_HISTORIES` asks for more, and `FIRST_SEED` for others.
 #[test]
 fn a_bad_change_is_bounded_no_restart_is_early_and_a_good_change_finishes() {
-    let count = std::env::var("ROLLOUT_HISTORIES").map_or(QUICK_SHARE, |count| count.parse().unwrap());
-    let results: Vec<_> = (0..count).map(|seed| History::new(seed).run().map_err(|fault| (seed, fault))).collect();
+    let number = |name, default| std::env::var(name).map_or(default, |number| number.parse().unwrap());
+    let (first, count) = (number("FIRST_SEED", 0), number("ROLLOUT_HISTORIES", QUICK_SHARE));
+    let results: Vec<_> =
+        (first..first + count).map(|seed| History::new(seed).run().map_err(|fault| (seed, fault))).collect();
     let faults: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
     let heads: Vec<_> = faults.iter().take(20).map(|(seed, fault)| (seed, fault.lines().next())).collect();
     assert!(faults.is_empty(), "{} of {count} histories fail: {heads:#?}\n{}", faults.len(), faults[0].1);

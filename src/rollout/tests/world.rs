@@ -128,7 +128,9 @@ impl World {
 
     /// An edit or a new label, after which the Cluster's position is unknown.
     pub fn edit(&mut self, index: usize, wanted: u32) {
-        (self.truths[index].wanted, self.truths[index].edited_at) = (wanted, self.now);
+        if self.truths[index].wanted != wanted {
+            (self.truths[index].wanted, self.truths[index].edited_at) = (wanted, self.now);
+        }
         self.agents[index].inputs.desired = desired(wanted);
         self.agents[index].position = Position { not_before: Some(at(self.now)), ..Position::default() };
     }
@@ -168,7 +170,7 @@ impl World {
         (inputs.heard_at, inputs.interim) = (Some(check_in.heard_at), None);
         (inputs.record.report, inputs.record.absences) =
             (Arc::new(report.clone()), self.absences.with(&Absences::default(), now));
-        inputs.pacing.set_turn(&inputs.desired, report.turn.as_deref());
+        inputs.pacing.set_turn(&inputs.desired, report.turn.as_deref(), self.truths[index].stage);
         inputs.pacing.has_soaked = report.turn.as_ref().is_some_and(|turn| turn.since.0 + self.pace.soak <= now);
         (inputs.pacing.is_paced, inputs.pacing.is_released) = (true, *is_released);
         (inputs.pacing.is_held_by_user, inputs.pacing.closed_until) =
