@@ -9,7 +9,10 @@ use super::{
     diff::Diff,
     inputs::{Inputs, Pacing},
 };
-use crate::{api::Key, time};
+use crate::{
+    api::{Key, fleet_agent::Turn},
+    time,
+};
 
 /// A Helm upgrade changes Fleet's objects within seconds. A longer difference is meant.
 const UPGRADE_WINDOW: Duration = Duration::from_mins(10);
@@ -52,13 +55,15 @@ pub fn guard(inputs: &Inputs, diff: &Diff, now: Timestamp) -> Option<Hold> {
     let has_closed = inputs.record.open_until.is_some_and(|end| end <= now);
     let closed_until = pacing.closed_until.max(has_closed.then_some(now));
     let applies_it_later = inputs.is_frozen() || (inputs.sources.is_silent && !inputs.settings().is_imported);
+    // It may have been let ahead of its stage for being down.
+    let has_recovered = diff.is_well && inputs.turn().is_some_and(Turn::is_unused_fix) && pacing.is_paced;
     let holds = [
         (is_wanted && pacing.is_rolling_back && !inputs.is_settled()).then_some(Hold::RolledBack),
         (is_up && pacing.is_held_by_user).then_some(Hold::ByUser),
         (is_up && pacing.has_windows && applies_it_later).then_some(Hold::OutOfTouch),
         // One that has opened or closed since the inputs were read is looked at again in a moment.
         closed_until.filter(|_| is_up).map(|until| Hold::Window { until: until.max(time::after(now, MOMENT)) }),
-        (is_wanted && inputs.awaits_turn()).then_some(Hold::Rollout),
+        (is_wanted && (inputs.awaits_turn() || has_recovered)).then_some(Hold::Rollout),
         (diff.moves.contains(&true) && !pacing.has_turn && !pacing.is_released).then_some(Hold::MoveTrial),
     ];
     holds.into_iter().flatten().next().filter(|_| !diff.is_retreat())

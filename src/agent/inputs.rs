@@ -116,7 +116,7 @@ pub struct Pacing {
     /// Its [turn](Inputs::turn) is for the wanted change, which it is to make or to roll back.
     pub has_turn: bool,
     pub is_rolling_back: bool,
-    /// Its turn, for whichever change, has failed or follows one that has.
+    /// Its turn, for whichever change, has failed, or it has this one because it was down.
     pub has_failed_turn: bool,
     /// It has not checked in since we last restarted it, for as long as makes an agent silent.
     pub has_not_returned: bool,
@@ -200,7 +200,8 @@ impl Pacing {
         let current = turn.filter(|turn| Digest::parse(&turn.target).is_some_and(is_wanted));
         self.is_rolling_back = current.is_some_and(|turn| turn.phase.is_rollback());
         self.has_turn = current.is_some_and(|turn| !turn.is_void_in(stage)) && !self.is_rolling_back;
-        self.has_failed_turn = turn.is_some_and(|turn| turn.phase == Phase::Failed || turn.fix);
+        self.has_failed_turn =
+            turn.is_some_and(|turn| turn.phase == Phase::Failed) || current.is_some_and(|turn| turn.fix);
     }
 }
 

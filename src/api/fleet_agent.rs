@@ -155,6 +155,11 @@ pub enum Phase {
 }
 
 impl Turn {
+    /// Whether it was given to an agent that was down, and the change has not begun.
+    pub fn is_unused_fix(&self) -> bool {
+        self.phase == Phase::Admitted && self.fix
+    }
+
     /// Whether the Cluster has changed its stage before its change began, which takes the turn away.
     pub fn is_void_in(&self, stage: usize) -> bool {
         self.phase == Phase::Admitted && self.stage.is_some_and(|given| usize::try_from(given) != Ok(stage))

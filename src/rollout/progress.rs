@@ -9,7 +9,7 @@ use super::{
 use crate::{
     api::{
         agent_policy::{Counts, LAST_STAGE, Mention, RollbackStatus, RolloutStatus, StageStatus, phase},
-        fleet_agent::Phase,
+        fleet_agent::{Phase, Turn},
     },
     time,
 };
@@ -74,11 +74,12 @@ impl Tally {
             stage.unfinished_clusters = named(members, |member| member.stage == index && keeps_it_unfinished(member));
             stage.finished = stage.unfinished_clusters.is_empty();
         }
+        let is_of_this_try = |turn: &Turn| turn.policy.as_ref() == Some(&rollout.revision);
         Self {
             all,
             stages,
             places: members.iter().filter(|member| member.holds_a_place()).count().try_into().unwrap_or(i32::MAX),
-            is_rolled_back: members.iter().any(|it| it.phase().is_some_and(Phase::is_rollback) && !it.is_stale()),
+            is_rolled_back: members.iter().any(|it| it.turn.as_ref().is_some_and(is_of_this_try) && !it.is_stale()),
         }
     }
 }

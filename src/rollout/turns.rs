@@ -69,6 +69,7 @@ fn of_the_change(
         (Phase::Admitted, Standing::Waiting) if !member.is_window_open() || turn.is_void_in(member.stage) => {
             return None;
         }
+        (_, Standing::Waiting) if turn.is_unused_fix() && position.is_well => return None,
         (Phase::Admitted, Standing::Changing | Standing::Proven | Standing::Failing) => return enter(Phase::Changing),
         (Phase::Changing | Phase::Failed, Standing::Proven) if soaks => return enter(Phase::Soaking),
         (Phase::Soaking, Standing::Proven) if !(is_due && position.has_soaked) => return Some(turn),
@@ -88,12 +89,16 @@ fn of_the_change(
 fn of_a_rollback(turn: Turn, member: &Member, rollout: Option<&Rollout>, is_due: bool, now: Timestamp) -> Option<Turn> {
     // An invalid policy paces nobody, and must not end its rollback by that.
     let is_known = rollout.is_some() || member.position.change.is_some();
-    match turn.phase {
-        Phase::RolledBack if is_known && rollout.map(|it| &it.revision) != turn.policy.as_ref() => None,
-        Phase::RollingBack if is_due || member.position.standing == Standing::Returned => {
+    let is_edited = is_known && rollout.map(|it| &it.revision) != turn.policy.as_ref();
+    let is_back = turn.phase == Phase::RolledBack || is_due || member.position.standing == Standing::Returned;
+    match (is_back, is_edited) {
+        (true, true) => None,
+        // It finishes its way back, but no longer counts against the next try.
+        (false, true) => Some(Turn { cause: None, ..turn }),
+        (true, false) if turn.phase == Phase::RollingBack => {
             Some(Turn { phase: Phase::RolledBack, since: Time(now), ..turn })
         }
-        _ => Some(turn),
+        (_, false) => Some(turn),
     }
 }
 

@@ -168,7 +168,14 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
     until("every Cluster has its Bundle", || {
         bed.management.list("bundles", WORKSPACE).len() == bed.management.list("clusters", WORKSPACE).len()
     });
-    wait_until_fleet_rests(bed);
+    // Fleet sometimes imports a Cluster twice, and can be quiet for a minute in between.
+    within(Duration::from_secs(300), "no import is under way", || {
+        wait_until_fleet_rests(bed);
+        let is_flagged = |cluster: &Value| cluster.at("/status/agentConfigChanged") == true;
+        let bootstrap = "?fieldSelector=metadata.name%3Dfleet-agent-bootstrap";
+        !bed.management.list("clusters", "").iter().any(is_flagged)
+            && bed.downstream.list("secrets", bootstrap).is_empty()
+    });
     snapshot(bed)
 }
 

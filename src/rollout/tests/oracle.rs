@@ -43,11 +43,11 @@ impl Oracle {
         if image != agent.wanted && !agent.ran_well_with.contains(&image) {
             return fail("that it neither should have nor ever ran well with");
         }
+        // One that has been moved to another group is no part of that change any more.
+        self.victims.iter_mut().for_each(|(bad, victims)| victims.retain(|victim| agents[*victim].wanted == *bad));
         if is_bad(image) {
             let victims = self.victims.entry(image).or_default();
             victims.insert(index);
-            // One that has been moved to another group is no part of this change any more.
-            victims.retain(|victim| agents[*victim].wanted == image);
             if victims.len() > self.max_concurrent + self.failure_budget {
                 return fail("as one too many");
             }
