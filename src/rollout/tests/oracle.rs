@@ -36,6 +36,11 @@ impl Oracle {
         self.victims.clear();
     }
 
+    /// An agent that is to have another image is no part of the last one's rollout any more.
+    pub fn note_new_image(&mut self, index: usize) {
+        self.victims.values_mut().for_each(|victims| victims.retain(|victim| *victim != index));
+    }
+
     /// Called before agent `index` is restarted with `image`.
     pub fn check_restart(&mut self, agents: &[Truth], index: usize, image: u32, now: i64) -> Result<(), String> {
         let agent = &agents[index];
@@ -43,8 +48,6 @@ impl Oracle {
         if image != agent.wanted && !agent.ran_well_with.contains(&image) {
             return fail("that it neither should have nor ever ran well with");
         }
-        // One that has been moved to another group is no part of that change any more.
-        self.victims.iter_mut().for_each(|(bad, victims)| victims.retain(|victim| agents[*victim].wanted == *bad));
         if is_bad(image) {
             let victims = self.victims.entry(image).or_default();
             victims.insert(index);

@@ -130,6 +130,7 @@ impl World {
     pub fn edit(&mut self, index: usize, wanted: u32) {
         if self.truths[index].wanted != wanted {
             (self.truths[index].wanted, self.truths[index].edited_at) = (wanted, self.now);
+            self.oracle.note_new_image(index);
         }
         self.agents[index].inputs.desired = desired(wanted);
         self.agents[index].position = Position { not_before: Some(at(self.now)), ..Position::default() };
