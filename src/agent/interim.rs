@@ -21,11 +21,11 @@ use crate::{fleet::duration::GoDuration, json::JsonExt};
 
 /// `manifests` are those of the wanted settings.
 pub fn choose(inputs: &Inputs, manifests: &Manifests, snapshot: &Snapshot, now: Timestamp) -> Option<Interim> {
-    let mut settings = inputs.settings().clone();
     let is_this_changes = |previous: &Previous| previous.change == inputs.desired.change.to_string();
     if inputs.pacing.is_rolling_back
         && let Some(previous) = Previous::of(inputs, snapshot).filter(is_this_changes)
     {
+        let mut settings = inputs.settings().clone();
         keep_workload(&mut settings, previous.workload);
         let (hold, pending) = (Hold::RolledBack, ChangeKind::Rollout);
         return Some(Interim { settings, hold, pending, moves: [false; 3], is_rollback: true });
@@ -36,12 +36,13 @@ pub fn choose(inputs: &Inputs, manifests: &Manifests, snapshot: &Snapshot, now: 
     }
     let wanted = diff::diff(inputs, manifests, snapshot, now);
     let is_lost = match snapshot.is_downstream {
-        true => wanted.restores_a_vital_part() || snapshot.agent(&settings.namespace).credential().is_none(),
+        true => wanted.restores_a_vital_part() || snapshot.agent(&inputs.settings().namespace).credential().is_none(),
         false => snapshot.bundle.is_none(),
     };
     if !is_lost || wanted.is_forced() || wanted.has_begun || wanted.is_namespace_move {
         return None;
     }
+    let mut settings = inputs.settings().clone();
     let moves = keep_endpoint(&mut settings, inputs, snapshot);
     let hold = gate::guard(inputs, &Diff { moves, ..wanted }, now)?;
     if hold != Hold::MoveTrial {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{Key, cluster::Priority},
     digest::Digest,
-    fleet::{duration::GoDuration, version::Version},
+    fleet::{duration::GoDuration, names::CONTAINER_LISTS, version::Version},
     json::JsonExt,
     policy::pod_template::PodTemplate,
     problem::Problem,
@@ -164,7 +164,7 @@ impl Settings {
     /// The variables that the Cluster or its policies add, where the last of a name wins.
     pub fn variables(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
         let pod = self.pod_template.iter().map(|patch| &patch.0["spec"]);
-        let containers = pod.flat_map(|pod| pod.items("/initContainers").iter().chain(pod.items("/containers")));
+        let containers = pod.flat_map(|pod| CONTAINER_LISTS.iter().flat_map(|list| pod[list].items("")));
         workload::variables(&self.env).chain(containers.flat_map(|container| workload::variables(&container["env"])))
     }
 

@@ -12,6 +12,8 @@ pub const FLEET_LEASE: &str = "fleet-agentmanagement-lock";
 pub const AGENT: &str = "fleet-agent";
 /// The agent's own container, and those that register and check in up to v0.11. Any other is someone else's.
 pub const AGENT_CONTAINERS: [&str; 3] = [AGENT, "fleet-agent-register", "fleet-agent-clusterstatus"];
+/// The fields of a pod that hold them.
+pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 pub const OS_LABEL: &str = "kubernetes.io/os";
 pub const BOOTSTRAP_SECRET: &str = "fleet-agent-bootstrap";
 /// Ours: holds the old credential from a re-registration until the agent is back.

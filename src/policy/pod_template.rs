@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::strategic_merge::{DIRECTIVE, merge_key, merged};
 use crate::{
-    fleet::names::{self, AGENT_CONTAINERS, OS_LABEL},
+    fleet::names::{self, AGENT_CONTAINERS, CONTAINER_LISTS, OS_LABEL},
     json::{self, JsonExt},
     problem::printable,
 };
@@ -53,7 +53,7 @@ impl PodTemplate {
         if let Some((place, harm, _)) = protected(template).into_iter().find(|before| !after.contains(before)) {
             return refuse(&place, &format!("would {harm}"));
         }
-        for list in ["initContainers", "containers"] {
+        for list in CONTAINER_LISTS {
             if let Some(bare) = patched["spec"][list].items("").iter().find(|it| it.text("/image").is_empty()) {
                 let fault = format!("has no image. The agent's own container is named {}", names::AGENT);
                 return refuse(&format!("spec.{list}[{}]", bare.text("/name")), &fault);
@@ -107,7 +107,7 @@ fn protected(template: &Value) -> Vec<(String, &'static str, Value)> {
     for label in ["app", "pod-template-hash", "controller-revision-hash"] {
         all.push((format!("metadata.labels.{label}"), SELECTOR, labels[label].clone()));
     }
-    for list in ["initContainers", "containers"] {
+    for list in CONTAINER_LISTS {
         for container in pod[list].items("").iter().filter(|it| AGENT_CONTAINERS.contains(&it.text("/name"))) {
             let place = format!("spec.{list}[{}]", container.text("/name"));
             let only = |list: &str, keep: &dyn Fn(&Value) -> bool| -> Value {

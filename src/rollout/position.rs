@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use crate::{
     agent::{
         agent_state::{AgentState, Hold},
+        health::Health,
         inputs::Inputs,
         plan::Outcome,
     },
@@ -90,8 +91,8 @@ impl Position {
             (AgentState::Failed(problem), _) => Why::new(problem.cause.name(), &problem.message),
             (AgentState::RolledBack | AgentState::MoveFailed, _) => Why::new(state.reason(), &state.message()),
             (_, Some(trouble)) => Why::new("PodCannotStart", trouble),
-            _ if inputs.heard_at.is_none() => Why::new("Registering", ""),
-            _ if is_silent => Why::new("AgentSilent", ""),
+            _ if inputs.heard_at.is_none() => Why::new(Health::Registering.into(), ""),
+            _ if is_silent => Why::new(Health::AgentSilent.into(), ""),
             (AgentState::UpToDate, _) => Why::new("NotCheckedIn", ""),
             (AgentState::Held(hold), _) => Why::new(hold.into(), ""),
             _ => Why::new(state.reason(), ""),

@@ -9,7 +9,7 @@ use crate::{
     agent::{
         field::{Field, Part},
         render::{
-            patch::{self, CONTAINER_LISTS},
+            patch,
             places::{Place, VOLUME_NAMES, places},
         },
         workload::{Workload, name_of},
@@ -17,7 +17,7 @@ use crate::{
     api::marks,
     fleet::{
         image,
-        names::{AGENT_CONTAINERS, OS_LABEL},
+        names::{AGENT_CONTAINERS, CONTAINER_LISTS, OS_LABEL},
     },
     json::{self, JsonExt, or_null},
     policy::strategic_merge,

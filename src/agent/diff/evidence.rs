@@ -26,15 +26,15 @@ impl Comparison<'_> {
             true => (self.health_by_pods(), !self.is_changing() || bundled_at <= self.newest_pod()),
             false => (self.health_by_delivery(bundled_at), true),
         };
-        let previous = Previous::of(self.inputs, self.snapshot).map(|previous| previous.workload);
         // Long after a change has succeeded, going back is a change like any other.
         let is_in_question =
             self.inputs.turn().is_some() || self.inputs.pacing.has_not_returned || health.pod_trouble.is_some();
-        let is_revert = previous.filter(|_| is_in_question).is_some_and(|mut previous| {
+        let is_wanted = |Previous { mut workload, .. }| {
             let wanted = self.wanted_workload();
-            previous.kind = wanted.kind;
-            template::differences(&wanted, &previous).template.is_empty()
-        });
+            workload.kind = wanted.kind;
+            template::differences(&wanted, &workload).template.is_empty()
+        };
+        let is_revert = is_in_question && Previous::of(self.inputs, self.snapshot).is_some_and(is_wanted);
         let is_well = health.is_proven && health.pod_trouble.is_none() && has_caught_up;
         Diff { health, is_well, is_revert, ..Diff::default() }
     }

@@ -12,13 +12,12 @@ use crate::{
         workload::{Workload, name_of},
     },
     api::ObjectExt,
-    fleet::names::{AGENT_CONTAINERS, OS_LABEL},
+    fleet::names::{AGENT_CONTAINERS, CONTAINER_LISTS, OS_LABEL},
     json::{self, JsonExt, or_null},
     policy::strategic_merge::merge_key,
 };
 
 const ANNOTATION: &str = "fleet-agent-operator.io/pod-template";
-pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 /// Others may add entries to these, so only ours are taken away. Any other field goes whole, with its defaults.
 const SHARED_MAPS: [&str; 3] = ["labels", "annotations", "nodeSelector"];
 
