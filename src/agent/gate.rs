@@ -51,7 +51,7 @@ pub fn gate(inputs: &Inputs, diff: &Diff, budget: Option<&mut RepairBudget>, now
 pub fn guard(inputs: &Inputs, diff: &Diff, now: Timestamp) -> Option<Hold> {
     let (pacing, is_wanted) = (&inputs.pacing, inputs.interim.is_none());
     // Holds and windows protect a working agent, so they keep no fix from one that is down.
-    let is_up = !is_down(inputs, diff);
+    let is_up = !is_down(inputs, diff) || diff.health.is_degraded;
     let has_closed = inputs.record.open_until.is_some_and(|end| end <= now);
     let closed_until = pacing.closed_until.max(has_closed.then_some(now));
     let applies_it_later = inputs.is_frozen() || (inputs.sources.is_silent && !inputs.settings().is_imported);

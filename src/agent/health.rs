@@ -52,6 +52,8 @@ pub fn patience(period: Duration) -> Duration {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ObservedHealth {
     pub pod_trouble: Option<String>,
+    /// Beside the pod in trouble, another of the same template is ready, and the agent checks in.
+    pub is_degraded: bool,
     /// The agent has no credential, or has not checked in with the one it has.
     pub is_registering: bool,
     /// A pod is on its way, and may yet fail.

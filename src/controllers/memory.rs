@@ -130,6 +130,11 @@ impl Memories {
         *edits = (edits.0 + 1, Timestamp::now());
     }
 
+    /// The first listing of the shared objects is no edit, and must not end a halt as one would.
+    pub fn forget_last_edit(&self) {
+        self.edits.lock().1 = Timestamp::default();
+    }
+
     pub fn position(&self, cluster: &Cluster) -> Position {
         let known = self.peek(&cluster.key, |memory| memory.position.clone());
         let known = known.filter(|(_, epoch)| *epoch == self.epoch(cluster)).map(|(position, _)| position);

@@ -41,6 +41,7 @@ pub async fn run(context: Arc<Context>) {
                 caches::loaded(cache, |why| *readiness.lock() = Err(why.to_owned())).await;
             }
         }
+        context.memories.forget_last_edit();
         *readiness.lock() = Ok(());
         tracing::info!(clusters = context.caches.clusters.len(), "started");
         run_controllers(&context).await;

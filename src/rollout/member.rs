@@ -62,10 +62,11 @@ impl Member {
         self.position.change.is_none_or(|names| Digest::parse(target).is_some_and(|it| names.contains(&it)))
     }
 
-    /// Whether it has a turn for a change that has been edited since. While its input is invalid, any edit counts.
+    /// Whether it has a turn for a change that has been edited since. While it has no settings, any edit counts.
     pub fn is_stale(&self) -> bool {
-        let is_invalid = self.position.change.is_none() && self.position.standing == Standing::Aside;
-        let is_edited = |turn: &Turn| is_invalid && self.position.not_before > Some(turn.since.0);
+        let Position { change, standing, .. } = self.position;
+        let has_no_settings = change.is_none() && matches!(standing, Standing::Aside | Standing::Exempt);
+        let is_edited = |turn: &Turn| has_no_settings && self.position.not_before > Some(turn.since.0);
         self.turn.as_ref().is_some_and(|turn| !self.wants(&turn.target) || is_edited(turn))
     }
 
@@ -89,7 +90,7 @@ impl Member {
     }
 
     pub fn is_window_open(&self) -> bool {
-        self.closed_until.is_none() || self.position.is_down
+        self.closed_until.is_none() || (self.position.is_down && !self.position.is_degraded)
     }
 
     pub fn count(&self) -> Count {

@@ -31,6 +31,7 @@ pub struct Decision {
 /// Brings the members' turns up to date. Those of one rank take their turns in the order of `members`.
 pub fn decide(rollouts: &[Rollout], members: &mut [Member], absences: &Absences, now: Timestamp) -> Decision {
     let rollout_of = |member: &Member| member.rollout.map(|index| &rollouts[index]);
+    turns::end_corrected_rollbacks(members);
     for member in members.iter_mut() {
         turns::advance(member, rollout_of(member), absences, now);
     }

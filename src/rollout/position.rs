@@ -58,6 +58,8 @@ pub struct Position {
     pub has_the_change: bool,
     pub is_well: bool,
     pub is_down: bool,
+    /// Only some of its replicas are down, so it keeps to its windows.
+    pub is_degraded: bool,
     pub is_silent: bool,
     /// A user holds or has paused it.
     pub is_held: bool,
@@ -87,12 +89,14 @@ impl Position {
         let is_silent = inputs.heard_at.is_none() || inputs.sources.is_silent;
         let is_well = outcome.is_well && !(is_self_registered && inputs.record.is_applying);
         let is_running = outcome.has_settings && !health.is_starting;
+        let is_of_unknown_version = inputs.settings().unknown_version.is_some();
         let why = match (state, &health.pod_trouble) {
             (AgentState::Failed(problem), _) => Why::new(problem.cause.name(), &problem.message),
             (AgentState::RolledBack | AgentState::MoveFailed, _) => Why::new(state.reason(), &state.message()),
             (_, Some(trouble)) => Why::new("PodCannotStart", trouble),
             _ if inputs.heard_at.is_none() => Why::new(Health::Registering.into(), ""),
             _ if is_silent => Why::new(Health::AgentSilent.into(), ""),
+            (AgentState::UpToDate, _) if is_of_unknown_version => Why::new(Cause::UnsupportedVersion.name(), ""),
             (AgentState::UpToDate, _) => Why::new("NotCheckedIn", ""),
             (AgentState::Held(hold), _) => Why::new(hold.into(), ""),
             _ => Why::new(state.reason(), ""),
@@ -105,6 +109,7 @@ impl Position {
             has_the_change: (outcome.has_settings || inputs.has_had_the_change()) && !inputs.is_being_returned(),
             is_well,
             is_down: outcome.is_down,
+            is_degraded: health.is_degraded,
             is_silent,
             is_held: inputs.pacing.is_held_by_user || inputs.is_frozen(),
             has_soaked: inputs.pacing.has_soaked,
@@ -133,6 +138,8 @@ fn standing(inputs: &Inputs, outcome: &Outcome, is_well: bool) -> Standing {
     let (Outcome { state, health, .. }, has_turn) = (outcome, inputs.pacing.has_turn);
     let with_its_settings = match (&health.pod_trouble, is_well) {
         (Some(_), _) => Standing::Failing,
+        // It has all that we can give it, but not what Fleet asks for.
+        (None, _) if !has_turn && inputs.settings().unknown_version.is_some() => Standing::Aside,
         // A soak starts over if the agent falls silent.
         (None, true) if !(has_turn && inputs.sources.is_silent) => Standing::Proven,
         (None, _) => Standing::Changing,

@@ -1,6 +1,6 @@
 //! How a turn moves on, from what its agent does and from the time.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -36,11 +36,25 @@ pub fn deadline(member: &Member, rollout: Option<&Rollout>, absences: &Absences)
     }
 }
 
+/// A correction for all that have failed asks for another try, as an edit of the policy does. It may have come from
+/// another policy, and concern none of the others that were rolled back.
+pub fn end_corrected_rollbacks(members: &mut [Member]) {
+    let rollouts_with = |holds: fn(&Member) -> bool| -> HashSet<usize> {
+        members.iter().filter(|it| holds(it)).filter_map(|it| it.rollout).collect()
+    };
+    let is_corrected = |member: &Member| {
+        member.turn.as_ref().is_some_and(|it| it.policy.is_some() && it.cause.is_some() && !member.wants(&it.target))
+    };
+    let ended = &rollouts_with(is_corrected) - &rollouts_with(Member::has_failed);
+    let of_ended = members.iter_mut().filter(|it| it.rollout.is_some_and(|index| ended.contains(&index)));
+    of_ended.filter_map(|it| it.turn.as_mut()).for_each(|turn| turn.policy = None);
+}
+
 pub fn advance(member: &mut Member, rollout: Option<&Rollout>, absences: &Absences, now: Timestamp) {
     let is_due = deadline(member, rollout, absences).is_some_and(|deadline| deadline <= now);
     let Some(turn) = member.turn.clone() else { return };
     member.turn = match member.position.standing {
-        Standing::Exempt => None,
+        Standing::Exempt if !member.has_failed() => None,
         _ if !member.wants(&turn.target) => of_an_earlier_change(turn, member, is_due, now),
         _ if turn.phase.is_rollback() => of_a_rollback(turn, member, rollout, is_due, now),
         _ => of_the_change(turn, member, rollout, is_due, now),

@@ -50,14 +50,26 @@ impl Comparison<'_> {
             live.is_observed() && live.status().updated_replicas == Some(live.replicas()) && pods == live.replicas()
         });
         let is_heard = self.newest_pod().is_some_and(|started| self.inputs.has_checked_in_after(started));
+        let pod_trouble = health::pod_trouble(agent);
         ObservedHealth {
-            pod_trouble: health::pod_trouble(agent),
+            is_degraded: pod_trouble.is_some() && self.has_a_working_replica(),
+            pod_trouble,
             is_starting: !is_ready,
             is_registering: !has_checked_in,
             is_proven: is_rolled_out && is_ready && has_checked_in && is_heard,
             overlap_since: self.newest_pod().filter(|_| agent.workloads().any(|live| pods > live.replicas())),
             is_pending: health::is_pending(agent),
         }
+    }
+
+    /// A pod of an older template does not count: the change that should replace it is stuck.
+    fn has_a_working_replica(&self) -> bool {
+        let Self { agent, inputs, snapshot, .. } = self;
+        let pods = Some(agent.pods().count() as i64);
+        let started = agent.pods().filter(|pod| is_ready(pod)).map(|pod| snapshot.our_time(pod.created())).min();
+        agent.workloads().all(|live| live.is_observed() && live.status().updated_replicas == pods)
+            && started.is_some_and(|started| inputs.has_checked_in_after(started))
+            && !inputs.sources.is_silent
     }
 
     /// For an agent that we cannot reach: it has applied its Bundle, and has checked in since.

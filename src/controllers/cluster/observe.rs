@@ -8,6 +8,7 @@ use crate::{
         bundle::LiveBundle,
         diff,
         endpoint::public_url,
+        gate::gate,
         inputs::{Desired, Inputs},
         interim,
         kubeconfig_rules::check_target,
@@ -80,6 +81,8 @@ impl Reconciler<'_> {
             };
             match admitted.map_err(failure) {
                 Ok(admitted) => snapshot.admitted = serde_json::from_value(admitted).ok(),
+                Err(Failure::Problem(problem))
+                    if self.can_keep_for_its_turn(&problem, inputs, manifests, &snapshot) => {}
                 Err(failure) => {
                     self.downstream = Some(downstream);
                     return Err(failure);
@@ -88,6 +91,23 @@ impl Reconciler<'_> {
         }
         self.downstream = Some(downstream);
         Ok(snapshot)
+    }
+
+    /// A paced change that is refused must fail in its turn. Reported earlier, it would only set its Cluster aside,
+    /// and the rollout would go on. `plan` shows it at once.
+    fn can_keep_for_its_turn(
+        &self,
+        problem: &Problem,
+        inputs: &Inputs,
+        manifests: &Manifests,
+        snapshot: &Snapshot,
+    ) -> bool {
+        let now = Timestamp::now();
+        problem.cause == Cause::Rejected
+            && !self.context.options.is_observing
+            && inputs.awaits_turn()
+            && !inputs.sources.is_silent
+            && gate(inputs, &diff::diff(inputs, manifests, snapshot, now), None, now).is_some()
     }
 
     /// `None` for a cluster that registered itself.

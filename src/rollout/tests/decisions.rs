@@ -191,3 +191,34 @@ fn a_cluster_that_leaves_its_stage_before_its_change_loses_its_turn() {
     step(&pace, &mut fleet, 1);
     assert_eq!([fleet[0].phase(), fleet[1].phase()], [Some(Phase::Admitted), None]);
 }
+
+#[test]
+fn a_canary_without_an_agent_of_ours_opens_no_stage_by_itself() {
+    let (pace, mut fleet) = (pace(5, 0, 1), waiting(3));
+    fleet[0].position = Position { standing: Standing::Exempt, ..Position::default() };
+    fleet[1..].iter_mut().for_each(|member| member.stage = 1);
+    let (admitted, status) = step(&pace, &mut fleet, 0);
+    assert_eq!((admitted.len(), status.stages[0].unfinished_clusters.len()), (0, 1));
+    fleet[1].stage = 0;
+    prove(&mut fleet[1]);
+    assert_eq!(step(&pace, &mut fleet, 1).0, [2]);
+}
+
+#[test]
+fn a_rollback_outlasts_the_deletion_of_the_cluster_that_failed() {
+    let (pace, mut fleet) = (Pace { rolls_back: true, ..pace(2, 0, 0) }, waiting(3));
+    step(&pace, &mut fleet, 0);
+    fleet[0].position.standing = Standing::Failing;
+    (1..3).for_each(|second| drop(step(&pace, &mut fleet, second)));
+    fleet[1].position.standing = Standing::Returned;
+    let (admitted, status) = step(&pace, &mut fleet[1..], 3);
+    assert_eq!((admitted.len(), &*status.phase), (0, phase::ROLLED_BACK));
+}
+
+#[test]
+fn an_agent_with_one_stuck_replica_keeps_to_its_window() {
+    let (pace, mut fleet) = (pace(2, 0, 0), waiting(2));
+    fleet.iter_mut().for_each(|it| (it.position.is_down, it.closed_until) = (true, Some(at(100))));
+    fleet[0].position.is_degraded = true;
+    assert_eq!(step(&pace, &mut fleet, 0).0, [1]);
+}

@@ -1,6 +1,7 @@
 //! Changes that concern many clusters: groups, pacing, stages, windows, rollbacks, and the guards around them.
 
 mod clocks;
+mod failures;
 mod groups;
 mod guards;
 mod manual;
