@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{bundle::LiveBundle, inputs::Inputs, render::patch, snapshot::Snapshot, workload::Workload};
-use crate::{api::ObjectExt, json};
+use crate::{
+    api::{ObjectExt, Write},
+    json,
+};
 
 pub const ANNOTATION: &str = "fleet-agent-operator.io/previous";
 
@@ -20,11 +23,7 @@ pub struct Previous {
 
 impl Previous {
     pub fn of(inputs: &Inputs, snapshot: &Snapshot) -> Option<Self> {
-        let holder = match inputs.sources.bundle_owner {
-            Some(_) => &snapshot.bundle.as_ref()?.object,
-            None => snapshot.agent(&inputs.settings().namespace).workloads().next()?,
-        };
-        let previous: Self = serde_json::from_str(holder.annotation(ANNOTATION)?).ok()?;
+        let previous: Self = serde_json::from_str(holder(inputs, snapshot)?.annotation(ANNOTATION)?).ok()?;
         (previous.workload.namespace() == *inputs.settings().namespace).then_some(previous)
     }
 
@@ -38,6 +37,20 @@ impl Previous {
         let workload = older.map(|older| older.workload).or_else(|| last_given(inputs, snapshot))?;
         Some(json!(Self { change: change.to_string(), workload }).to_string())
     }
+}
+
+fn holder<'a>(inputs: &'a Inputs, snapshot: &'a Snapshot) -> Option<&'a Workload> {
+    match inputs.sources.bundle_owner {
+        Some(_) => Some(&snapshot.bundle.as_ref()?.object),
+        None => snapshot.agent(&inputs.settings().namespace).workloads().next(),
+    }
+}
+
+/// Replaces the annotation of an earlier change. Left there, it would be taken for the way back from a later return
+/// to those settings.
+pub fn replacement(inputs: &Inputs, snapshot: &Snapshot, text: &str) -> Option<Write> {
+    let holder = holder(inputs, snapshot).filter(|it| it.annotation(ANNOTATION).is_some_and(|old| old != text))?;
+    Some(Write::patch(holder.reference(), json!({"metadata": {"annotations": {ANNOTATION: text}}})))
 }
 
 /// Whether what the agent had before that change is still the last that it ran well with.

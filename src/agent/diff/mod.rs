@@ -27,6 +27,7 @@ use super::{
     compare::template,
     field::{Field, Part},
     inputs::Inputs,
+    previous,
     render::{self, Manifests},
     snapshot::{Snapshot, is_ready},
 };
@@ -86,6 +87,7 @@ impl Comparison<'_> {
         if self.stop_former_agents(&mut diff) {
             self.write_bundle(&mut diff);
             self.roll_out(&change, &mut diff);
+            self.renew_the_way_back(&mut diff);
         } else {
             diff.writes.retain(|(phase, _)| *phase != Phase::Removal);
         }
@@ -134,6 +136,14 @@ impl Comparison<'_> {
             diff.because(ChangeKind::Update, Part::Bundle, format!("{} {state}", write.id));
         }
         diff.write(Phase::Bundle, self.bundle_write.clone());
+    }
+
+    /// For a change that leaves the workload and the Bundle as they are, such as a new management URL.
+    fn renew_the_way_back(&self, diff: &mut Diff) {
+        let text = self.previous.as_deref().filter(|_| diff.reasons.iter().any(|reason| !reason.is_damage));
+        let write = text.and_then(|text| previous::replacement(self.inputs, self.snapshot, text));
+        let write = write.filter(|write| diff.writes.iter().all(|(_, other)| other.id != write.id));
+        diff.write(Phase::Bundle, write);
     }
 
     /// What the gate needs to know: whether the change would restart an agent that works.

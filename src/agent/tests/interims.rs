@@ -88,6 +88,22 @@ fn a_rollback_skips_a_change_that_never_succeeded_and_no_other() {
 }
 
 #[test]
+fn a_rollback_of_a_return_to_an_earlier_url_undoes_no_upgrade() {
+    let mut world = settled().recorded();
+    for url in [world.input.config["apiServerURL"].clone(), "https://localhost:9".into()] {
+        world.input.config["apiServerURL"] = url;
+        change(&mut world, "a:v0.16.2", false);
+        let Turn { since: time, target, .. } = *world.report.turn.take().unwrap();
+        world.report.last_turn = Some(LastTurn { time, target, proven: true }.into());
+    }
+    world.input.config["apiServerURL"] = settled().input.config["apiServerURL"].clone();
+    change(&mut world, "a:v0.16.2", false);
+    (world.pacing.has_turn, world.pacing.is_rolling_back) = (false, true);
+    world.settle();
+    assert_eq!(image(&world), "a:v0.16.2");
+}
+
+#[test]
 fn a_cluster_whose_clock_is_off_is_judged_by_ours() {
     for offset in [-300, 300].map(SignedDuration::from_secs) {
         let mut world = settled();
