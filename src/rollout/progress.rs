@@ -69,7 +69,8 @@ impl Tally {
                 Count::Changing | Count::Waiting => true,
                 // The budget allows for a failure, but a stage of failures has shown nothing.
                 Count::Failed => !is_last && (!has_success || all.failed > rollout.pace.failure_budget),
-                Count::SetAside => !is_last && !(has_success && member.position.standing == Standing::Exempt),
+                Count::SetAside if has_success && member.position.standing == Standing::Exempt => false,
+                Count::SetAside => !is_last,
             };
             stage.unfinished_clusters = named(members, |member| member.stage == index && keeps_it_unfinished(member));
             stage.finished = stage.unfinished_clusters.is_empty();
