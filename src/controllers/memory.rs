@@ -40,6 +40,8 @@ pub struct Memory {
     pub evidence: Option<Box<Evidence>>,
     /// Where it stood in a rollout, and with which [inputs](Memories::epoch).
     pub position: Option<(Position, u64)>,
+    /// The [last edit](Memories::last_edit) that its valid settings have included.
+    pub known_edit: Timestamp,
     /// The check-in after which it was found silent.
     pub silent_after: Option<Timestamp>,
     /// As in [`Record`](crate::agent::inputs::Record).
@@ -130,6 +132,10 @@ impl Memories {
         *edits = (edits.0 + 1, Timestamp::now());
     }
 
+    pub fn last_edit(&self) -> Timestamp {
+        self.edits.lock().1
+    }
+
     /// The first listing of the shared objects is no edit, and must not end a halt as one would.
     pub fn forget_last_edit(&self) {
         self.edits.lock().1 = Timestamp::default();
@@ -139,11 +145,28 @@ impl Memories {
         let known = self.peek(&cluster.key, |memory| memory.position.clone());
         let known = known.filter(|(_, epoch)| *epoch == self.epoch(cluster)).map(|(position, _)| position);
         let position = known.unwrap_or_else(|| Position::only(Standing::Unknown, Why::new("NoReport", "")));
-        // Whatever we knew of it is no newer than the last edit.
         if position.change.is_some() {
-            position
-        } else {
-            Position { not_before: Some(self.edits.lock().1), ..position }
+            return position;
         }
+        // Turns keep whole seconds, so the very edit that began one could pass for a later edit.
+        let known_edit = self.peek(&cluster.key, |memory| Some(memory.known_edit));
+        Position { not_before: Some(self.last_edit()).filter(|edit| Some(*edit) != known_edit), ..position }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_cluster_without_settings_is_edited_only_by_what_it_has_not_seen() {
+        let cluster: Cluster = from_value(json!({"metadata": {"namespace": "n", "name": "a"}, "spec": {}})).unwrap();
+        let memories = Memories::default();
+        memories.begin_epoch();
+        assert_eq!(memories.position(&cluster).not_before, Some(memories.last_edit()));
+        memories.keep(&cluster.key, Memory { known_edit: memories.last_edit(), ..memories.recall(&cluster) });
+        assert_eq!(memories.position(&cluster).not_before, None);
     }
 }

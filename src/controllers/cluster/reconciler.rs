@@ -30,8 +30,9 @@ pub struct Reconciler<'a> {
     pub context: &'a Context,
     pub cluster: Arc<Cluster>,
     pub memory: Memory,
-    /// As it was before any input was read.
+    /// Both as they were before any input was read.
     pub epoch: u64,
+    last_edit: Timestamp,
     /// The Cluster's namespace, once that exists.
     pub namespace: Option<String>,
     /// The kubeconfig Secret, if this reconcile has read it and not used it yet.
@@ -54,6 +55,7 @@ impl<'a> Reconciler<'a> {
             cluster,
             memory,
             epoch,
+            last_edit: context.memories.last_edit(),
             namespace: None,
             fresh_secret: None,
             secret_due: None,
@@ -64,6 +66,9 @@ impl<'a> Reconciler<'a> {
     }
 
     pub fn set_position(&mut self, position: Position) {
+        if position.change.is_some() {
+            self.memory.known_edit = self.last_edit;
+        }
         (self.memory.position, self.has_position) = (Some((position, self.epoch)), true);
     }
 
