@@ -10,7 +10,7 @@ fn roll_out(bed: &Bed, clock_error: i64, image: &str, timeout: &str) -> (Operato
     bed.import("canary", json!({"agentEnvVars": [{"name": "CLOCK_ERROR", "value": clock_error.to_string()}]}));
     let (operator, agents) = running(bed, &["other"], &[]);
     until("it has checked in", || bed.cluster("canary").at("/status/agent/lastSeen").is_string());
-    pace(bed, &operator, json!({"maxConcurrent": 1, "timeout": timeout}));
+    pace(bed, &operator, json!({"first": first(bed, &["canary"]), "maxConcurrent": 1, "timeout": timeout}));
     bed.configure(json!({"agentImage": image}));
     until("the canary has it", || super::image(&bed.deployment("canary")) == image);
     drop(operator);

@@ -6,7 +6,7 @@ use super::*;
 fn a_change_that_a_cluster_refuses_fails_its_turn_and_is_rolled_back() {
     let bed = bed();
     let (operator, _agents) = running(&bed, &["a", "b", "c"], &[]);
-    pace(&bed, &operator, json!({"maxConcurrent": 1, "onFailure": "RollBack"}));
+    pace(&bed, &operator, json!({"first": first(&bed, &["a", "b"]), "maxConcurrent": 1, "onFailure": "RollBack"}));
     let mut sample = bed.deployment("b");
     sample["metadata"] = json!({"namespace": "b", "name": "sample"});
     sample["spec"]["template"]["spec"]["containers"][0]["image"] = NEXT_IMAGE.into();
@@ -43,7 +43,7 @@ fn a_halt_outlasts_a_restart_although_the_cluster_that_failed_has_become_invalid
     for (edit, state) in [(invalid, "InvalidCluster"), (skipped, "Skipped")] {
         let bed = bed();
         let (operator, _agents) = running(&bed, &["a", "b"], &[]);
-        pace(&bed, &operator, json!({"maxConcurrent": 1}));
+        pace(&bed, &operator, json!({"first": first(&bed, &["a"]), "maxConcurrent": 1}));
         bed.configure(json!({"agentImage": BROKEN}));
         wait_for_rollout(&bed, "Halted", [0, 0, 1, 1, 0]);
         bed.management.patch("clusters", "fleet-default/a", edit);

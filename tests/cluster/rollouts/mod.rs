@@ -40,6 +40,12 @@ fn label(bed: &Bed, cluster: &str, labels: Value) {
     bed.management.patch("clusters", &key, json!({"metadata": {"labels": labels}}));
 }
 
+/// Labels the Clusters, and returns their selector. Among equals, the turn goes to whichever is reconciled first.
+fn first(bed: &Bed, clusters: &[&str]) -> Value {
+    clusters.iter().for_each(|cluster| label(bed, cluster, json!({"ring": "first"})));
+    json!({"matchLabels": {"ring": "first"}})
+}
+
 fn rings(names: &[&str]) -> Value {
     names.iter().map(|name| json!({"name": name, "selector": {"matchLabels": {"ring": name}}})).collect()
 }
