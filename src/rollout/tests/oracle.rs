@@ -27,7 +27,9 @@ pub fn is_bad(image: u32) -> bool {
 pub struct Oracle {
     pub max_concurrent: usize,
     pub failure_budget: usize,
-    victims: BTreeMap<u32, BTreeSet<usize>>,
+    pub rolls_back: bool,
+    /// Who got each bad image, and whether that was before a correction.
+    victims: BTreeMap<u32, BTreeMap<usize, bool>>,
 }
 
 impl Oracle {
@@ -36,9 +38,14 @@ impl Oracle {
         self.victims.clear();
     }
 
-    /// An agent that is to have another image is no part of the last one's rollout any more.
+    /// An agent that is to have another image is no part of the last one's rollout any more. Correcting a victim's
+    /// image asks for another try as well, in which the other victims count until they are rolled back.
     pub fn note_new_image(&mut self, index: usize) {
-        self.victims.values_mut().for_each(|victims| victims.retain(|victim| *victim != index));
+        for victims in self.victims.values_mut() {
+            if victims.remove(&index).is_some() && self.rolls_back {
+                victims.values_mut().for_each(|is_of_an_earlier_try| *is_of_an_earlier_try = true);
+            }
+        }
     }
 
     /// Called before agent `index` is restarted with `image`.
@@ -50,7 +57,8 @@ impl Oracle {
         }
         if is_bad(image) {
             let victims = self.victims.entry(image).or_default();
-            victims.insert(index);
+            victims.retain(|victim, is_of_an_earlier_try| !*is_of_an_earlier_try || agents[*victim].given == image);
+            victims.insert(index, false);
             if victims.len() > self.max_concurrent + self.failure_budget {
                 return fail("as one too many");
             }

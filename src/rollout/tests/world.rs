@@ -112,6 +112,7 @@ impl World {
         let (schedule, duration) = (format!("*/{} * * * *", WINDOW.0 / 60), format!("{}s", WINDOW.1));
         let mut oracle = Oracle::default();
         (oracle.max_concurrent, oracle.failure_budget) = (pace.max_concurrent as usize, pace.failure_budget as usize);
+        oracle.rolls_back = pace.rolls_back;
         Self {
             now: 0,
             agents: truths.iter().enumerate().map(agent).collect(),
