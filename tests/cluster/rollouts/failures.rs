@@ -78,6 +78,10 @@ fn one_stuck_replica_of_an_agent_that_works_lifts_no_hold() {
     bed.fleet_deployment("v0.16.1", json!({"env": [{"name": "FLEET_AGENT_REPLICA_COUNT", "value": "2"}]}), Value::Null);
     let (operator, _agents) = running(&bed, &["edge"], &[OFTEN]);
     until_equal(2, || bed.deployment("edge")["status"]["readyReplicas"].clone());
+    // A check-in proves a pod only from the second after its start. A policy's counts tell when there has been one.
+    pace(&bed, &operator, json!({}));
+    wait_for_rollout(&bed, "Complete", [1, 0, 0, 0, 0]);
+    bed.management.delete("agentpolicies", POLICY);
     let unscheduled = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
     let status = json!({"status": {"conditions": [unscheduled]}});
     bed.downstream.patch("pods", &format!("{}/status", bed.pods("edge")[1].key()), status);
