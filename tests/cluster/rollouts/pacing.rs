@@ -50,10 +50,7 @@ fn clusters_go_in_order_and_an_offline_one_gets_one_merged_change_on_its_return(
     bed.wait_for("away", "Ready");
     let own = Enrolment::request(&bed.token("join"), "own", &json!({})).unwrap().wait();
     until("it checks in", || own.check_in(SYSTEM));
-    for key in ["fleet-default/canary", &own.cluster] {
-        bed.management.patch("clusters", key, json!({"metadata": {"labels": {"ring": "first"}}}));
-    }
-    pace(&bed, &operator, json!({"first": {"matchLabels": {"ring": "first"}}, "maxConcurrent": 1, "soak": "2s"}));
+    pace(&bed, &operator, json!({"first": first(&bed, &["canary", &own.cluster]), "maxConcurrent": 1, "soak": "2s"}));
     link.always(Fault::DropRequest);
     bed.policy(SYSTEM, json!({"rollout": {"paused": true}}));
     until_equal("Paused", || rollout(&bed)["phase"].clone());
