@@ -46,7 +46,7 @@ fn a_hundred_clusters_in_three_stages_finish_a_good_image_and_roll_back_a_bad_on
     let changed: BTreeSet<&str> = writes.iter().map(|write| write.name.trim_start_matches("fleet-agent-")).collect();
     let in_stage = |number| changed.iter().filter(|name| stage(name) == number).count();
     assert!(in_stage(0) == 5 && (2..=13).contains(&in_stage(1)) && in_stage(2) == 0, "{changed:?}");
-    assert_eq!((writes.len(), having(&bed, NEXT_IMAGE).len()), (2 * changed.len(), 100));
+    assert_eq!((writes.len(), having(&bed, NEXT_IMAGE).len()), (2 * changed.len(), 100), "{writes:?}");
     for name in changed {
         assert_eq!((image(&bed.deployment(name)), bed.pods(name).len()), (NEXT_IMAGE.to_owned(), 1));
         assert_eq!(bed.report(name).text("/status/applied/image"), NEXT_IMAGE);
