@@ -682,6 +682,10 @@ spec:
                 description: Pins the agent's image, whatever the fleet-controller ConfigMap names.
                 nullable: true
                 type: string
+              moveSelfRegistered:
+                description: Moves agents that registered themselves when the ConfigMap's management URL or CA changes.
+                nullable: true
+                type: boolean
               podTemplate:
                 description: A strategic merge patch for the agent's pod template, which is applied last.
                 nullable: true
@@ -699,6 +703,10 @@ spec:
                 type: string
               removeAgentOnDelete:
                 description: Removes the agent of an imported Cluster when that is deleted, and leaves its workloads.
+                nullable: true
+                type: boolean
+              removeSelfRegisteredOnDelete:
+                description: The same for an agent that registered itself, which is asked to remove itself.
                 nullable: true
                 type: boolean
               resources:
@@ -855,6 +863,11 @@ spec:
                     pattern: ^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$
                     type: string
                 type: object
+              rotateCredentialsAfter:
+                description: Gives an agent a new credential once its present one is this old. 0 means never, which is the default.
+                nullable: true
+                pattern: ^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$
+                type: string
               tolerations:
                 description: For Clusters without agentTolerations.
                 items:

@@ -25,6 +25,16 @@ impl Digest {
         Self::of(serde_json::to_vec(value).unwrap_or_default())
     }
 
+    /// For use in a name.
+    pub fn hex(self) -> String {
+        format!("{:016x}", self.0)
+    }
+
+    /// Evenly spread from 0 to 1.
+    pub fn fraction(self) -> f64 {
+        f64::from((self.0 >> 32) as u32) / 2_f64.powi(32)
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         u64::from_str_radix(text.strip_prefix("sha256:")?, 16).ok().map(Self)
     }
@@ -32,7 +42,7 @@ impl Digest {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sha256:{:016x}", self.0)
+        write!(f, "sha256:{}", self.hex())
     }
 }
 

@@ -17,6 +17,7 @@ mod policy;
 mod problem;
 mod registration;
 mod rollout;
+mod swap;
 mod telemetry;
 #[cfg(test)]
 mod testing;

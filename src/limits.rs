@@ -25,6 +25,10 @@ pub const DEPTH: usize = 100;
 pub const KUBECONFIG_BYTES: usize = 256 << 10;
 /// The spec of a ClusterRegistration.
 pub const REGISTRATION_BYTES: usize = 32 << 10;
+/// What Helm stores of a release, once it is unpacked. It is read as a stream.
+pub const HELM_RELEASE_BYTES: usize = 64 << 20;
+/// The Helm releases of a cluster whose agent is taken over.
+pub const HELM_RELEASES: usize = 2000;
 pub const DEFAULT_CLUSTERS_PER_TOKEN: usize = 25_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -27,6 +27,9 @@ pub enum Cause {
     Rejected,
     Conflict,
     ManagementError,
+    Revoked,
+    WouldUninstall,
+    WaitingForRemoval,
 }
 
 impl Cause {

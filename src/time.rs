@@ -13,6 +13,11 @@ pub fn until(end: Timestamp, now: Timestamp) -> Option<Duration> {
     end.duration_since(now).try_into().ok()
 }
 
+/// As Kubernetes stores it.
+pub fn whole_seconds(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or_default()
+}
+
 /// A time as Kubernetes writes it: UTC, in whole seconds.
 pub fn format(time: Timestamp) -> String {
     time.strftime("%Y-%m-%dT%H:%M:%SZ").to_string()

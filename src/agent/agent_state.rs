@@ -4,7 +4,11 @@ use jiff::Timestamp;
 
 use super::field::Field;
 use crate::{
-    api::{cluster::HOLD_ANNOTATION, fleet_agent::READY},
+    api::{
+        cluster::HOLD_ANNOTATION,
+        fleet_agent::READY,
+        swap::{Purpose, Step},
+    },
     problem::Problem,
     time,
 };
@@ -12,6 +16,7 @@ use crate::{
 pub const UP_TO_DATE: &str = "UpToDate";
 pub const APPLYING: &str = "Applying";
 pub const MOVING: &str = "Moving";
+pub const ROTATING: &str = "Rotating";
 pub const MOVE_FAILED: &str = "MoveFailed";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,6 +37,17 @@ pub enum AgentState {
     Moving {
         until: Timestamp,
     },
+    /// The same for an imported agent whose credential has reached its age.
+    Rotating {
+        until: Timestamp,
+    },
+    /// The credential of an agent that registered itself is being replaced.
+    Swapping(Purpose, Step),
+    /// That makes no progress, though the agent checks in.
+    SwapStuck(Step),
+    CannotSwap(Obstacle),
+    /// Nothing came in on the new route, so the agent was not sent there.
+    RouteFailed,
     /// It did not arrive, and has its old credential again.
     RolledBack,
     /// It did not arrive, and its old credential no longer works.
@@ -45,6 +61,51 @@ pub enum AgentState {
     Skipped,
     /// `localAgentDisabled`.
     Disabled,
+    Revoking,
+    /// Until that time the agent may still see what is deleted, so nothing is.
+    Revoked {
+        kept_until: Option<Timestamp>,
+    },
+    /// The agent has arrived at another management cluster.
+    Moved,
+    /// The Cluster is deleted, and its agent has until then to remove itself.
+    Removing {
+        until: Timestamp,
+    },
+}
+
+/// Why an agent that registered itself can be neither rotated nor moved. The names are public.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumIter, strum::IntoStaticStr)]
+pub enum Obstacle {
+    UnknownVersion,
+    TooOld,
+    NoBundle,
+    OtherNamespace,
+    UseNotMarked,
+}
+
+impl Obstacle {
+    pub fn message(self) -> &'static str {
+        match self {
+            Self::UnknownVersion => "The operator does not know this version of Fleet. Upgrade the operator.",
+            Self::TooOld => {
+                "The agent or Fleet's controller is too old to keep Helm values in Secrets. Upgrade both to v0.10.11, \
+                v0.11.6, v0.12.1 or later."
+            }
+            Self::NoBundle => {
+                "The agent has no Bundle through which it can be restarted. Set manageAgent to true, and take the \
+                label fleet.cattle.io/non-managed-agent off the Cluster."
+            }
+            Self::OtherNamespace => {
+                "The agent checks in from another namespace than its Bundle names. Set spec.agentNamespace to the \
+                Cluster's status.agent.namespace."
+            }
+            Self::UseNotMarked => {
+                "No credential of the agent is marked as used, so its arrival could not be seen. Check that the API \
+                server runs with --service-account-lookup, and that the Cluster has its ClusterRegistration."
+            }
+        }
+    }
 }
 
 /// Why a change is left for later. The names are public: they appear in reports and metrics.
@@ -57,6 +118,10 @@ pub enum Hold {
         until: Timestamp,
     },
     RepairRate {
+        until: Timestamp,
+    },
+    /// Many credentials have reached their age together.
+    RotationRate {
         until: Timestamp,
     },
     /// We do not know the ConfigMap's Fleet.
@@ -121,8 +186,9 @@ impl Urgency {
     /// By the reason of a condition, which is all that a command sees.
     pub fn of(reason: &str) -> Self {
         match reason {
-            READY | UP_TO_DATE | "Skipped" | "Disabled" => Self::Fine,
-            APPLYING | MOVING | "Registering" | "Paused" | "Held" | "Differs" => Self::Passing,
+            READY | UP_TO_DATE | "Skipped" | "Disabled" | "Revoked" | "Moved" => Self::Fine,
+            APPLYING | MOVING | ROTATING | "Registering" | "Paused" | "Held" | "Differs" => Self::Passing,
+            "Revoking" | "Removing" => Self::Passing,
             _ => Self::Troubled,
         }
     }
@@ -136,6 +202,11 @@ impl AgentState {
             Self::AwaitingAgent { .. } | Self::AwaitingDelivery | Self::AwaitingKubernetes => APPLYING,
             Self::Paused => "Paused",
             Self::Moving { .. } => MOVING,
+            Self::Swapping(purpose, _) if purpose.has_new_route() => MOVING,
+            Self::Rotating { .. } | Self::Swapping(..) => ROTATING,
+            Self::SwapStuck(_) => "SwapStuck",
+            Self::CannotSwap(_) => "CannotSwap",
+            Self::RouteFailed => "RouteFailed",
             Self::RolledBack => "RolledBack",
             Self::MoveFailed => MOVE_FAILED,
             Self::Held(Hold::RepairNotHelping { .. }) => "RepairNotHelping",
@@ -144,11 +215,16 @@ impl AgentState {
             Self::Differs => "Differs",
             Self::Skipped => "Skipped",
             Self::Disabled => "Disabled",
+            Self::Revoking => "Revoking",
+            Self::Revoked { .. } => "Revoked",
+            Self::Moved => "Moved",
+            Self::Removing { .. } => "Removing",
         }
     }
 
     pub fn message(&self) -> String {
-        const NOT_ARRIVED: &str = "The agent did not come back on the new management URL, CA or TLS mode";
+        const NOT_ARRIVED: &str =
+            "The agent did not come back on the new management URL, CA or TLS mode, or with a new credential";
         match self {
             Self::UpToDate => "The agent has its settings.".into(),
             Self::AwaitingAgent { .. } => "The agent is applying its new Bundle.".into(),
@@ -162,8 +238,22 @@ impl AgentState {
                 "The agent is trying a new management URL, CA or TLS mode. It has until {}.",
                 time::format(*until)
             ),
+            Self::Rotating { until } => {
+                format!("The agent is registering for a new credential. It has until {}.", time::format(*until))
+            }
+            Self::Swapping(_, step) => format!("Waiting for {}.", awaited(*step)),
+            Self::SwapStuck(step) => format!(
+                "The agent checks in, but its swap has long been waiting for {}. Read the status of the Cluster's \
+                BundleDeployments.",
+                awaited(*step)
+            ),
+            Self::CannotSwap(obstacle) => format!("A rotation or a move cannot begin. {}", obstacle.message()),
+            Self::RouteFailed => "A test from the agent's cluster did not reach the new management URL with its CA, \
+                so the agent keeps its old route. Correct the value or the site's way to it, and then raise \
+                spec.redeployAgentGeneration to try again."
+                .into(),
             Self::RolledBack => format!(
-                "{NOT_ARRIVED}, so it has its old credential again. Correct the value, or raise \
+                "{NOT_ARRIVED}, so it has its old route again. Correct the value, or raise \
                 spec.redeployAgentGeneration to try again."
             ),
             Self::MoveFailed => format!(
@@ -176,6 +266,15 @@ impl AgentState {
                 "The label fleet.cattle.io/cluster-management gives this Cluster to another manager.".into()
             }
             Self::Disabled => "bootstrap.localAgentDisabled is set in the fleet-controller ConfigMap.".into(),
+            Self::Revoking => "The agent's credentials are being deleted.".into(),
+            Self::Revoked { kept_until: None } => "The agent has no credential, and gets none.".into(),
+            Self::Revoked { kept_until: Some(until) } => format!(
+                "The agent has no credential, and gets none. It may still see what is deleted, so the Cluster and its \
+                BundleDeployments are kept until {}.",
+                time::format(*until)
+            ),
+            Self::Moved => "The agent has moved to another management cluster. This Cluster can be deleted.".into(),
+            Self::Removing { until } => format!("The agent is removing itself. It has until {}.", time::format(*until)),
         }
     }
 
@@ -187,9 +286,28 @@ impl AgentState {
         if let Self::Failed(problem) = self { Some(problem) } else { None }
     }
 
+    pub fn has_failed_to_move(&self) -> bool {
+        matches!(self, Self::RolledBack | Self::MoveFailed | Self::RouteFailed)
+    }
+
+    /// Whether the Cluster has no working agent here, and is meant not to.
+    pub fn is_shut_out(&self) -> bool {
+        matches!(self, Self::Revoking | Self::Revoked { .. } | Self::Moved | Self::Removing { .. })
+    }
+
     /// Whether a change waits for something.
     pub fn is_waiting(&self) -> bool {
         !matches!(self, Self::UpToDate | Self::Failed(_) | Self::Differs | Self::Skipped | Self::Disabled)
+            && !self.is_shut_out()
+    }
+}
+
+fn awaited(step: Step) -> &'static str {
+    match step {
+        Step::TestingRoute => "a test of the new route from the agent's cluster",
+        Step::Issuing => "Kubernetes to issue the new credential",
+        Step::Shipping => "the agent to store its new credential",
+        Step::Restarting => "the agent to restart, and check in with its new credential",
     }
 }
 
@@ -198,6 +316,7 @@ impl Hold {
         match self {
             Self::RepairNotHelping { until }
             | Self::RepairRate { until }
+            | Self::RotationRate { until }
             | Self::FleetUpgrade { until }
             | Self::Window { until }
             | Self::WorkInProgress { until } => Some(until),
@@ -216,6 +335,7 @@ impl Hold {
                 format!("The same repair keeps being needed, so the next waits until {until}. Find what undoes it.")
             }
             Self::RepairRate { .. } => format!("Many agents need a repair, so this one waits until {until}."),
+            Self::RotationRate { .. } => format!("Many credentials are due, so this rotation waits until {until}."),
             Self::UnknownVersion => "A restart is held until the operator knows this version of Fleet.".into(),
             Self::ByUser => {
                 format!("A restart is held by annotation {HOLD_ANNOTATION} or an AgentPolicy's holdRestarts.")

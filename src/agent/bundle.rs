@@ -108,7 +108,9 @@ fn is_equivalent(settings: &Settings, objects: &[Object], live: &LiveBundle) -> 
     };
     let has = |wanted: &Object| match (wanted, live.documents.iter().find(|bundled| bundled.id() == wanted.id())) {
         (Object::JsonObject(wanted), Some(Object::JsonObject(bundled))) => {
-            template::differences(wanted, bundled).is_empty() && !template::has_foreign_parts(wanted, bundled)
+            template::differences(wanted, bundled).is_empty()
+                && !template::has_foreign_parts(wanted, bundled)
+                && wanted.swap_mark() == bundled.swap_mark()
         }
         (_, bundled) => bundled.is_some_and(|bundled| !compare::differs(wanted, bundled)),
     };

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::{
     agent_state::{AgentState, Hold},
     health::ObservedHealth,
-    inputs::{Fingerprint, Inputs},
+    inputs::{CredentialSources, Fingerprint, Inputs},
     plan::Outcome,
 };
 use crate::{digest::Digest, time};
@@ -52,9 +52,12 @@ impl Check {
         let left = |until: Timestamp| Some(time::until(until, now).unwrap_or_default());
         let (Outcome { health, .. }, is_imported) = (&outcome, inputs.settings().is_imported);
         let delay = match outcome.state {
+            _ if outcome.awaits_token => growing(Duration::from_millis(250), Duration::from_secs(30)),
             AgentState::Failed(_) | AgentState::AwaitingDelivery => growing(FIRST_RETRY, LAST_RETRY),
             AgentState::AwaitingAgent { until } => growing(FIRST_RETRY, LAST_RETRY).min(left(until)),
-            AgentState::Moving { until } => growing(POD_START, LAST_RETRY).min(left(until)),
+            AgentState::Moving { until } | AgentState::Rotating { until } => {
+                growing(POD_START, LAST_RETRY).min(left(until))
+            }
             AgentState::AwaitingKubernetes => growing(Duration::from_millis(250), Duration::from_secs(30)),
             _ if inputs.is_on_trial() && is_imported && (outcome.has_settings || !outcome.is_well) => {
                 growing(Duration::from_millis(500), Duration::from_secs(30))
@@ -95,6 +98,8 @@ impl Check {
         let Outcome { state, health, has_leftovers, is_well, .. } = &self.outcome;
         let awaits_proof = (inputs.is_on_trial() || inputs.pacing.is_paced) && !is_well && state.problem().is_none();
         let awaits_change = inputs.turn().is_some() || state.is_waiting() || awaits_proof;
+        let CredentialSources { aged, ongoing, .. } = &inputs.sources.credential;
+        let awaits_proof = awaits_proof || ongoing.is_some() || (aged.is_some() && !is_well);
         let awaits_check_in = *has_leftovers || health.is_registering || health.pod_trouble.is_some() || awaits_proof;
         old.desired_and_sources == new.desired_and_sources
             && (old.pacing == new.pacing || !awaits_change)
@@ -105,7 +110,8 @@ impl Check {
     /// The management cluster sees a new agent register, which says all that a check would.
     fn follow_registration(&mut self, inputs: &Inputs, instant: Instant) {
         let Outcome { has_settings, health, has_leftovers, is_well, .. } = &mut self.outcome;
-        if !*has_settings || !health.is_registering || *has_leftovers || inputs.is_on_trial() {
+        let is_special = inputs.is_on_trial() || inputs.sources.credential.aged.is_some();
+        if !*has_settings || !health.is_registering || *has_leftovers || is_special {
             return;
         }
         if inputs.heard_at > self.fingerprint.heard_at && inputs.record.has_credential_in_use {

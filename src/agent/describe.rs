@@ -90,8 +90,8 @@ fn setting(field: Field, s: &Settings) -> Option<Described> {
     let pull_policy =
         |policy: &String| if policy.is_empty() { image::default_pull_policy(&s.image) } else { policy }.to_owned();
     let (applies, described) = match field {
-        ApiServerUrl => (s.is_imported, entry(field, &s.url, |url| or_none(public_url(url)))),
-        ApiServerCa => (s.is_imported, entry(field, &s.ca, |pem| ca_digest(pem))),
+        ApiServerUrl => (s.is_imported || s.follows_endpoint, entry(field, &s.url, |url| or_none(public_url(url)))),
+        ApiServerCa => (s.is_imported || s.follows_endpoint, entry(field, &s.ca, |pem| ca_digest(pem))),
         AgentTlsMode => (s.is_imported, plain(field, &s.tls_mode)),
         ClientId => (s.is_imported, entry(field, &s.client_id, |id| Digest::of(id).to_string())),
         RedeployAgentGeneration => (s.is_imported, plain(field, &s.redeploy_generation)),

@@ -52,6 +52,10 @@ pub enum Part {
     #[default]
     Agent,
     Credential,
+    /// `rotateCredentialsAfter` has passed.
+    CredentialAge,
+    /// The agent goes to another.
+    ManagementCluster,
     Workload,
     Config,
     Rbac,

@@ -18,10 +18,10 @@ use crate::{
 const UPGRADE_WINDOW: Duration = Duration::from_mins(10);
 const LONGEST_REPAIR_BACKOFF: Duration = Duration::from_hours(6);
 const MOMENT: Duration = Duration::from_millis(100);
-const REPAIR_BURST: u32 = 5;
+const BURST: u32 = 5;
 
-/// `None` lets the change go. Without a `budget`, as for commands, repairs are not rationed.
-pub fn gate(inputs: &Inputs, diff: &Diff, budget: Option<&mut RepairBudget>, now: Timestamp) -> Option<Hold> {
+/// `None` lets the change go. Without `budgets`, as for commands, nothing is rationed.
+pub fn gate(inputs: &Inputs, diff: &Diff, budgets: Option<&mut Budgets>, now: Timestamp) -> Option<Hold> {
     let Pacing { are_repairs_off, is_held_by_user, upgrade_since, is_busy, .. } = inputs.pacing;
     let (is_repair, is_forced, is_lost) = (diff.is_repair(), diff.is_forced(), diff.restores_a_vital_part());
     // Neither a forced redeploy nor an agent that is down waits for anything but the rules for repairs.
@@ -43,7 +43,11 @@ pub fn gate(inputs: &Inputs, diff: &Diff, budget: Option<&mut RepairBudget>, now
     ];
     let hold = holds.into_iter().flatten().find(|hold| hold.until().is_none_or(|until| until > now));
     let is_rationed = hold.is_none() && is_repair && !diff.writes.is_empty() && !inputs.record.is_underway;
-    hold.or(budget.and_then(|budget| budget.book(&inputs.settings().cluster, is_rationed, now)))
+    let (cluster, is_due) = (&inputs.settings().cluster, hold.is_none() && diff.begins_a_scheduled_rotation());
+    hold.or(budgets.and_then(|Budgets { repairs, rotations }| {
+        let rotation = rotations.book(cluster, is_due, now).map(|until| Hold::RotationRate { until });
+        repairs.book(cluster, is_rationed, now).map(|until| Hold::RepairRate { until }).or(rotation)
+    }))
 }
 
 /// What users and rollouts say against restarting the agent now. Silence alone lifts none of it, as that may be the
@@ -82,16 +86,33 @@ fn repair_backoff(inputs: &Inputs, diff: &Diff) -> Option<Hold> {
         .then(|| Hold::RepairNotHelping { until: time::after(streak.last, delay) })
 }
 
-/// Spaces out the repairs of the whole fleet, after a short burst.
-pub struct RepairBudget {
+/// Scheduled rotations have their own, so that no repair waits behind them.
+pub struct Budgets {
+    repairs: Budget,
+    rotations: Budget,
+}
+
+impl Budgets {
+    pub fn new(per_minute: u32) -> Self {
+        Self { repairs: Budget::new(per_minute), rotations: Budget::new(per_minute) }
+    }
+
+    pub fn cancel(&mut self, cluster: &Key) {
+        self.repairs.bookings.remove(cluster);
+        self.rotations.bookings.remove(cluster);
+    }
+}
+
+/// Spaces out one kind of change over the whole fleet, after a short burst.
+struct Budget {
     spacing: Duration,
     booked_until: Timestamp,
-    /// When each waiting Cluster's repair is due.
+    /// When each waiting Cluster's change is due.
     bookings: HashMap<Key, Timestamp>,
 }
 
-impl RepairBudget {
-    pub fn new(per_minute: u32) -> Self {
+impl Budget {
+    fn new(per_minute: u32) -> Self {
         Self {
             spacing: Duration::from_mins(1) / per_minute.max(1),
             booked_until: Timestamp::MIN,
@@ -99,22 +120,17 @@ impl RepairBudget {
         }
     }
 
-    pub fn cancel(&mut self, cluster: &Key) -> Option<Timestamp> {
-        self.bookings.remove(cluster)
-    }
-
-    fn book(&mut self, cluster: &Key, is_needed: bool, now: Timestamp) -> Option<Hold> {
-        let booked = self.cancel(cluster);
+    fn book(&mut self, cluster: &Key, is_needed: bool, now: Timestamp) -> Option<Timestamp> {
+        let booked = self.bookings.remove(cluster);
         let until = is_needed.then(|| {
             booked.unwrap_or_else(|| {
-                self.booked_until =
-                    time::after(self.booked_until, self.spacing).max(now - self.spacing * (REPAIR_BURST - 1));
+                self.booked_until = time::after(self.booked_until, self.spacing).max(now - self.spacing * (BURST - 1));
                 self.booked_until
             })
         });
         let until = until.filter(|until| *until > now)?;
         self.bookings.insert(cluster.clone(), until);
-        Some(Hold::RepairRate { until })
+        Some(until)
     }
 }
 
@@ -124,8 +140,8 @@ mod tests {
 
     #[test]
     fn five_repairs_go_at_once_and_a_waiting_one_keeps_its_place() {
-        let (mut budget, at) = (RepairBudget::new(60), |second| Timestamp::from_second(second).unwrap());
-        let mut due = |name: u8, now| budget.book(&Key::global(&name.to_string()), true, at(now))?.until();
+        let (mut budget, at) = (Budget::new(60), |second| Timestamp::from_second(second).unwrap());
+        let mut due = |name: u8, now| budget.book(&Key::global(&name.to_string()), true, at(now));
         assert!((0..5).all(|name| due(name, 100).is_none()));
         assert_eq!([due(5, 100), due(6, 100), due(5, 100)], [101, 102, 101].map(|second| Some(at(second))));
         assert_eq!(due(5, 101), None);

@@ -46,6 +46,9 @@ pub fn diff(
         if bundled.kind != kind {
             diff.because(ChangeKind::Rollout, Part::Workload, format!("Fleet {} makes it a {kind}", *fleets.version));
         }
+        if bundled.swap_mark().is_some() {
+            diff.because(ChangeKind::Rollout, Part::Pods, "Fleet drops the annotation that has restarted the agent");
+        }
         for field in template::differences(&workload(&fleets, kind), bundled).template {
             diff.because(ChangeKind::Rollout, field, "Fleet drops what its own settings do not have");
         }

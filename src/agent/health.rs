@@ -5,8 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::snapshot::{LiveAgent, is_ready};
-use crate::problem::printable;
+use super::{
+    snapshot::{LiveAgent, is_ready},
+    workload::MIN_READY_SECONDS,
+};
+use crate::{api::ObjectExt, problem::printable, time};
 
 /// The agent's first check-in comes this long after its start, however short the interval.
 const FIRST_CHECK_IN: Duration = Duration::from_secs(15);
@@ -64,6 +67,8 @@ pub struct ObservedHealth {
     pub overlap_since: Option<Timestamp>,
     /// No container has started yet, though nothing is wrong, as while an image is pulled.
     pub is_pending: bool,
+    /// When `minReadySeconds` lets the new pod take the old one's place, if that is still to come.
+    pub available_at: Option<Timestamp>,
 }
 
 impl ObservedHealth {
@@ -108,6 +113,16 @@ pub fn is_pending(agent: LiveAgent) -> bool {
         first.is_some_and(|it| it.restart_count == 0 && it.state.is_some_and(|state| state.waiting.is_some()))
     };
     agent.pods().next().is_some() && agent.pods().all(is_being_created) && pod_trouble(agent).is_none()
+}
+
+/// For [`ObservedHealth::available_at`], by the cluster's clock. A pod that has restarted gets no such time.
+pub fn available_at(agent: LiveAgent) -> Option<Timestamp> {
+    let workload = agent.workloads().find(|workload| (agent.pods().count() as i64) > workload.replicas())?;
+    let status = agent.pods().max_by_key(|pod| pod.created())?.status.as_ref()?;
+    let ready = status.conditions.iter().flatten().find(|it| it.type_ == "Ready" && it.status == "True")?;
+    let wait = Duration::from_secs(workload.min_ready_seconds().min(MIN_READY_SECONDS).try_into().ok()?);
+    let is_steady = status.container_statuses.iter().flatten().all(|container| container.restart_count == 0);
+    Some(time::after(ready.last_transition_time.as_ref()?.0, wait)).filter(|_| is_steady && !wait.is_zero())
 }
 
 /// A reason and a message.

@@ -28,8 +28,11 @@ use crate::{
         cluster::ClusterStatus,
         fleet_agent::{Evidence, Phase, Turn},
         summary::FleetAgentSummary,
+        swap::CredentialRecord,
     },
     digest::Digest,
+    fleet::version::Version,
+    swap::machine::Ongoing,
     time,
 };
 
@@ -96,6 +99,33 @@ pub struct Sources {
     pub stray_namespace: Option<String>,
     /// Of the Cluster whose agent is in the way: its generation, and where it leads.
     pub rival: Option<(i64, Option<Digest>)>,
+    pub credential: CredentialSources,
+    /// The user lets a take-over uninstall workloads.
+    pub may_uninstall: bool,
+    /// While a take-over waits for BundleDeployments, how many there are.
+    pub offered: usize,
+}
+
+/// What calls for a new credential. Only the first two concern an imported agent.
+#[derive(Default, Hash)]
+pub struct CredentialSources {
+    /// `None` until an agent that registered itself has a credential in use.
+    pub record: Option<CredentialRecord>,
+    /// The UID of the account behind the credential in use, if that has reached its age.
+    pub aged: Option<String>,
+    pub ongoing: Option<Ongoing>,
+    /// The Secret that leads to another management cluster.
+    pub move_to: Option<String>,
+    /// The version of Fleet's controller.
+    pub fleet: Option<Version>,
+    /// Its Bundle does not reach it.
+    pub is_unmanaged: bool,
+}
+
+pub struct CredentialInUse {
+    pub issued_at: Timestamp,
+    pub rotate_at: Option<Timestamp>,
+    pub account_uid: String,
 }
 
 /// What can hold a change. It matters only while there is one.
@@ -155,6 +185,8 @@ pub struct Record {
     pub registration: Option<Digest>,
     pub has_requests: bool,
     pub has_credential_in_use: bool,
+    /// `None` until a check-in has followed.
+    pub credential: Option<CredentialInUse>,
     /// The agent's BundleDeployment is not ready, or is being applied.
     pub is_applying: bool,
 }

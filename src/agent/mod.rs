@@ -2,6 +2,7 @@
 //!
 //! The controller and every command go through these same steps. Nothing else compares.
 
+pub mod age;
 pub mod agent_state;
 pub mod bundle;
 pub mod check;
@@ -30,6 +31,7 @@ pub mod resolve;
 pub mod settings;
 pub mod snapshot;
 pub mod state;
+pub mod swapping;
 pub mod unknown_version;
 pub mod workload;
 

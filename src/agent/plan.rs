@@ -69,6 +69,8 @@ pub struct Outcome {
     pub interim: Option<InterimOutcome>,
     /// The agent has been redeployed for its generation, whatever else still waits.
     pub serves_generation: bool,
+    /// A step of a swap could not be taken, because a token was not filled in.
+    pub awaits_token: bool,
     /// The change that has not been made.
     pub pending: ChangeKind,
     pub notes: Vec<String>,
@@ -114,7 +116,7 @@ fn plan_for_the_diff(inputs: &Inputs, snapshot: &Snapshot, diff: &Diff, hold: Op
         is_down: gate::is_down(inputs, diff),
         moves: diff.moves,
         changes_pod: diff.has(ChangeKind::Rollout),
-        has_failed_to_move: matches!(diff.endpoint_wait, Some(AgentState::RolledBack | AgentState::MoveFailed)),
+        has_failed_to_move: diff.endpoint_wait.as_ref().is_some_and(AgentState::has_failed_to_move),
         pending: diff.kind(),
         notes: diff.notes.clone(),
         ..Outcome::default()
@@ -149,14 +151,17 @@ fn expected(diff: &Diff, mut outcome: Outcome, is_downstream: bool) -> Outcome {
     let (health, restarts) = (&mut outcome.health, diff.kind() >= ChangeKind::Restart);
     health.is_proven &= !restarts;
     outcome.is_well &= !restarts;
-    health.is_registering |= diff.has(ChangeKind::Reregister) && !diff.writes.is_empty();
+    health.is_registering |= diff.has(ChangeKind::Reregister) && !diff.writes.is_empty() && is_downstream;
     if restarts && diff.wait.is_none() && is_downstream {
         (health.pod_trouble, health.is_starting) = (None, true);
     }
     let wait = diff.wait.clone().or(diff.endpoint_wait.clone());
     let (has_settings, is_left) = (wait.is_none(), diff.unrepaired > ChangeKind::None);
     Outcome {
-        state: wait.or(is_left.then_some(AgentState::Held(Hold::RepairsOff))).unwrap_or_default(),
+        state: wait
+            .or(diff.swap_wait.clone())
+            .or(is_left.then_some(AgentState::Held(Hold::RepairsOff)))
+            .unwrap_or_default(),
         pending: if has_settings { diff.unrepaired } else { diff.kind() },
         has_settings,
         has_leftovers: diff.has_leftovers,

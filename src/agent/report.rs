@@ -6,23 +6,26 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use super::{
-    agent_state::{AgentState, Hold, Reason, Urgency},
+    agent_state::{AgentState, Hold, Obstacle, Reason, Urgency},
     describe::Described,
-    endpoint::{ca_digest, public_url},
     health::{self, Health},
     inputs::Inputs,
     plan::Outcome,
     settings::Source,
+    swapping,
 };
 use crate::{
     api::{
         fleet_agent::{
-            Applied, Change, ChangeReason, DEPLOYED, Details, FleetAgentStatus, HEALTHY, Held, READY, Setting,
+            Applied, CannotSwap, Change, ChangeReason, CredentialStatus, DEPLOYED, Details, FleetAgentStatus, HEALTHY,
+            Held, READY, Setting, SwapStatus,
         },
         summary::FleetAgentSummary,
     },
     digest::Digest,
     problem::{Cause, printable},
+    swap::machine::Ongoing,
+    time,
 };
 
 pub const HISTORY: usize = 10;
@@ -30,8 +33,8 @@ const MAX_REASONS: usize = 12;
 const MAX_DETAIL_BYTES: usize = 400;
 /// Affinities can run to pages. The Cluster has the whole.
 const MAX_VALUE_BYTES: usize = 2000;
-const BY_HAND: &str = "The management URL or CA has changed since this agent registered itself, and the operator \
-    cannot reach it. Install it again with the values of its token.";
+const BY_HAND: &str = "The management URL or CA has changed since this agent registered itself. Set \
+    moveSelfRegistered in an AgentPolicy to move it. Install it again with the values of its token if that fails.";
 
 /// What one reconcile has to say.
 #[derive(Default)]
@@ -45,6 +48,8 @@ pub struct Report {
     pub is_underway: bool,
     /// `None` unless the agent has its settings.
     pub applied: Option<Applied>,
+    /// `None` while the input is invalid. The inner one is `None` for an agent that has no credential.
+    pub credential: Option<Option<CredentialStatus>>,
     /// In a rollback, the image and the version that replace those of the last applied settings.
     pub returned: Option<(String, String)>,
 }
@@ -57,18 +62,25 @@ fn returned_digest(image: &str) -> Digest {
 pub fn report(inputs: &Inputs, outcome: &Outcome) -> Report {
     let (settings, described, last) = (inputs.settings(), &inputs.desired.described, &inputs.record.report);
     let registration = inputs.record.registration.filter(|_| !settings.is_imported);
+    let record = inputs.sources.credential.record.as_ref().filter(|_| !settings.is_imported);
     // An agent that registered itself keeps the endpoint that there was when it did.
     let keeps_its_endpoint = match settings.is_imported {
         true => !outcome.has_settings,
-        false => registration.is_some() && last.registration == registration,
+        false => registration.is_some() && last.registration.is_none_or(|last| Some(last) == registration),
     };
-    let wanted = (public_url(&settings.url), ca_digest(&settings.ca));
-    let endpoint = match keeps_its_endpoint && !last.applied_url.is_empty() {
-        true => (last.applied_url.to_string(), last.applied_ca.to_string()),
-        false => wanted.clone(),
+    let wanted = swapping::endpoint(settings);
+    let endpoint = match record {
+        Some(record) => (record.url.clone(), record.ca.clone()),
+        None if keeps_its_endpoint && !last.applied_url.is_empty() => {
+            (last.applied_url.to_string(), last.applied_ca.to_string())
+        }
+        None => wanted.clone(),
     };
     let is_behind = !settings.url.is_empty() && endpoint != wanted;
-    let by_hand = (is_behind && !settings.is_imported).then(|| BY_HAND.to_owned());
+    let obstacle = swapping::obstacle(inputs);
+    let is_moved =
+        settings.is_imported || (settings.follows_endpoint && obstacle.is_none() && !outcome.has_failed_to_move);
+    let by_hand = (is_behind && !settings.is_imported && !settings.follows_endpoint).then(|| BY_HAND.to_owned());
     let setting = |setting: &Described| Setting {
         name: setting.field.name().to_owned(),
         value: printable(&setting.value, MAX_VALUE_BYTES),
@@ -78,7 +90,7 @@ pub fn report(inputs: &Inputs, outcome: &Outcome) -> Report {
     let details = Details {
         settings: described.iter().map(setting).collect(),
         notes: settings.notes.iter().chain(&outcome.notes).cloned().chain(by_hand).collect(),
-        old_endpoint: is_behind.then(|| if settings.is_imported { "Moving" } else { "NeedsHand" }.to_owned()),
+        old_endpoint: is_behind.then(|| if is_moved { "Moving" } else { "NeedsHand" }.to_owned()),
         evidence: inputs.record.evidence.clone(),
     };
     let chosen = details.settings.iter().filter(|setting| setting.source != Source::BuiltIn.name());
@@ -106,8 +118,25 @@ pub fn report(inputs: &Inputs, outcome: &Outcome) -> Report {
         details: Some(details),
         is_underway: inputs.record.is_underway,
         applied,
+        credential: Some(credential(inputs, obstacle)),
         returned: returns_to.map(|(image, version)| (printable(image, MAX_VALUE_BYTES), version.to_string())),
     }
+}
+
+fn credential(inputs: &Inputs, obstacle: Option<Obstacle>) -> Option<CredentialStatus> {
+    let (in_use, name) = (inputs.record.credential.as_ref(), str::to_owned);
+    let swap = inputs.sources.credential.ongoing.as_ref().map(|Ongoing { swap, .. }| SwapStatus {
+        purpose: name(swap.purpose.into()),
+        step: name(swap.step.into()),
+        since: Time(time::whole_seconds(swap.since)),
+    });
+    let status = CredentialStatus {
+        issued_at: in_use.map(|it| Time(it.issued_at)),
+        rotate_at: in_use.and_then(|it| it.rotate_at).map(|at| Time(time::whole_seconds(at))),
+        swap,
+        cannot_swap: obstacle.map(|it| CannotSwap { reason: name(it.into()), message: name(it.message()) }),
+    };
+    Some(status).filter(|status| *status != CredentialStatus::default())
 }
 
 impl Report {
@@ -140,6 +169,10 @@ impl Report {
             && self.returned.as_ref().is_none_or(|(image, _)| stored.applied_digest == Some(returned_digest(image)))
     }
 
+    pub fn has_its_credential_in(&self, stored: &FleetAgentSummary) -> bool {
+        self.credential.as_ref().is_none_or(|credential| stored.credential == Digest::of_fields(credential))
+    }
+
     /// Each keeps its `lastTransitionTime` from `stored` while its status stays the same.
     pub fn conditions(&self, generation: i64, stored: &FleetAgentSummary, now: Timestamp) -> Vec<Condition> {
         let (state, message) = (&self.state, self.state.message());
@@ -153,7 +186,14 @@ impl Report {
         ];
         let conditions =
             facts.into_iter().zip(&stored.transitions).map(|((type_, holds, reason, message), (was, since))| {
-                let status = self.health.as_ref().map_or("Unknown", |_| if holds { "True" } else { "False" });
+                let is_known = self.health.is_some() || state.is_shut_out();
+                let status = if !is_known {
+                    "Unknown"
+                } else if holds {
+                    "True"
+                } else {
+                    "False"
+                };
                 Condition {
                     type_: type_.to_owned(),
                     status: status.to_owned(),
@@ -168,7 +208,8 @@ impl Report {
 
     /// The new status, but for its conditions. `changes` are oldest first.
     pub fn status(&self, old: &FleetAgentStatus, changes: &[Change]) -> FleetAgentStatus {
-        let details = self.details.clone().unwrap_or_else(|| old.details.clone());
+        let mut details = self.details.clone().unwrap_or_else(|| old.details.clone());
+        details.old_endpoint.take_if(|_| self.state.is_shut_out());
         let mut before = old.applied.clone();
         before.iter_mut().filter(|_| self.is_underway).for_each(|applied| applied.digest.clear());
         if let Some((image, version)) = self.returned.clone() {
@@ -181,6 +222,7 @@ impl Report {
             applied: self.applied.clone().or(before),
             changes: new_changes.chain(old.changes.iter().cloned()).take(HISTORY).collect(),
             details,
+            credential: self.credential.clone().unwrap_or_else(|| old.credential.clone()),
             hold: self.state.hold().map(held),
             ..old.clone()
         }

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     api::{
         Cluster, Key, Kind,
+        bundle::UID_LABEL,
         cluster::{Budget, ClusterSpec},
     },
     fleet::{
@@ -54,6 +55,10 @@ impl<'a> Origins<'a> {
                 false => (Source::FleetPolicy, Some(value)),
             }
         })
+    }
+
+    fn follows_endpoint(self) -> bool {
+        !self.cluster.is_imported() && self.policies.rule(|rules| rules.moves_self_registered) == Some(true)
     }
 
     fn policy_names(self) -> Vec<(Field, Key)> {
@@ -97,6 +102,7 @@ pub fn resolve(origins: Origins) -> Result<Settings, Problem> {
         is_ranchers: rancher::is_ranchers(cluster),
         is_local: rancher::is_local(cluster, config),
         is_imported: cluster.is_imported(),
+        follows_endpoint: origins.follows_endpoint(),
         client_id: own_text(&cluster.client_id, ""),
         redeploy_generation: Sourced::first([(Source::Cluster, spec.redeploy_agent_generation)], 0),
         labels: cluster.labels().clone().into_iter().filter(|(key, _)| is_for_the_agent(key)).collect(),
@@ -145,7 +151,7 @@ pub fn resolve(origins: Origins) -> Result<Settings, Problem> {
 }
 
 fn is_for_the_agent(label: &str) -> bool {
-    !label.contains("cattle.io/") && !label.starts_with("kubectl.kubernetes.io/")
+    !label.contains("cattle.io/") && !label.starts_with("kubectl.kubernetes.io/") && label != UID_LABEL
 }
 
 fn preference_for_agent_nodes() -> Value {
@@ -170,7 +176,7 @@ fn management_endpoint(origins: Origins) -> Result<(Sourced<String>, Sourced<Str
         }
         _ => Err(origins.installation.invalid_config(fault)),
     };
-    if origins.cluster.is_imported() {
+    if origins.cluster.is_imported() || origins.follows_endpoint() {
         if !url.is_empty() && !url.parse::<http::Uri>().is_ok_and(|uri| uri.host().is_some()) {
             return invalid(url.source, "apiServerURL is not a URL");
         }

@@ -87,6 +87,8 @@ pub struct Settings {
     pub is_local: bool,
     /// Whether we reach the cluster through a kubeconfig. If not, the Bundle is all we have.
     pub is_imported: bool,
+    /// It registered itself, and a policy moves it to the management URL and CA.
+    pub follows_endpoint: bool,
     pub client_id: Sourced<String>,
     pub redeploy_generation: Sourced<i64>,
     pub labels: BTreeMap<String, String>,

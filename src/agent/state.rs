@@ -55,6 +55,9 @@ pub struct Move {
     pub credential: String,
     pub ca: Option<String>,
     pub tls_mode: String,
+    /// The endpoint stays, and only the credential is new.
+    #[serde(rename = "rotation", skip_serializing_if = "std::ops::Not::not")]
+    pub is_rotation: bool,
 }
 
 impl Move {

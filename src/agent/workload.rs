@@ -4,11 +4,14 @@ use kube::api::ObjectMeta;
 use serde_json::Value;
 
 use crate::{
-    api::{JsonObject, Kind, ObjectExt},
+    api::{JsonObject, Kind, ObjectExt, swap::SWAP_ANNOTATION},
     json::JsonExt,
 };
 
 pub const KINDS: [Kind; 2] = [Kind::Deployment, Kind::StatefulSet];
+
+/// A pod that crashes counts as ready for a moment, which would be enough to stop the one that works.
+pub const MIN_READY_SECONDS: i64 = 60;
 
 pub type Workload = JsonObject;
 
@@ -33,6 +36,26 @@ impl Workload {
         let mut scaled = self.clone();
         crate::json::set(&mut scaled.spec, &["replicas"], replicas.into());
         scaled
+    }
+
+    pub fn min_ready_seconds(&self) -> i64 {
+        self.spec.at("/minReadySeconds").as_i64().unwrap_or_default()
+    }
+
+    /// It is no part of the pod template, so it restarts nothing.
+    pub fn raise_min_ready_seconds(&mut self, seconds: i64) {
+        if seconds > self.min_ready_seconds() {
+            crate::json::set(&mut self.spec, &["minReadySeconds"], seconds.into());
+        }
+    }
+
+    /// The id of the last swap that has restarted the agent.
+    pub fn swap_mark(&self) -> Option<&str> {
+        self.template().at("/metadata/annotations")[SWAP_ANNOTATION].as_str()
+    }
+
+    pub fn set_swap_mark(&mut self, id: &str) {
+        crate::json::set(&mut self.spec, &["template", "metadata", "annotations", SWAP_ANNOTATION], id.into());
     }
 
     pub fn is_recreate(&self) -> bool {

@@ -73,8 +73,15 @@ pub struct AgentPolicySpec {
     pub hold_restarts: Option<bool>,
     /// Paces changes to the whole fleet's settings.
     pub rollout: Option<RolloutSpec>,
+    /// Gives an agent a new credential once its present one is this old. 0 means never, which is the default.
+    #[schemars(regex(pattern = DURATION))]
+    pub rotate_credentials_after: Option<String>,
+    /// Moves agents that registered themselves when the ConfigMap's management URL or CA changes.
+    pub move_self_registered: Option<bool>,
     /// Removes the agent of an imported Cluster when that is deleted, and leaves its workloads.
     pub remove_agent_on_delete: Option<bool>,
+    /// The same for an agent that registered itself, which is asked to remove itself.
+    pub remove_self_registered_on_delete: Option<bool>,
     /// How long a cluster that does not answer can delay that deletion. The default is 10m.
     #[schemars(regex(pattern = DURATION))]
     pub removal_timeout: Option<String>,

@@ -1,11 +1,13 @@
-//! Fleet's Bundle and BundleDeployment, as far as they deliver the agent.
+//! Fleet's Bundle and BundleDeployment, as far as they deliver the agent and our errands.
 
 use arcstr::ArcStr;
 use serde::Deserialize;
 use serde_json::Value;
+use strum::IntoEnumIterator as _;
 
 use super::{
     custom::{Custom, Spec},
+    finalizer::Finalizer,
     key::Key,
     kind::Kind,
     object::ObjectExt,
@@ -16,6 +18,39 @@ use crate::{
     fleet::{keys, names, objectset},
     json::JsonExt,
 };
+
+/// On a Cluster, its own UID. Our errands target it, since a name can match other Clusters too.
+pub const UID_LABEL: &str = "fleet-agent-operator.io/uid";
+
+/// What we ask of an agent through a Bundle other than its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumIter)]
+pub enum Errand {
+    RouteTest,
+    Credential,
+    Removal,
+}
+
+impl Errand {
+    /// None begins with `fleet-agent`, which an agent takes for its own Bundle.
+    pub fn chart(self) -> &'static str {
+        match self {
+            Self::RouteTest => "agent-route-test",
+            Self::Credential => "agent-credential",
+            Self::Removal => "agent-removal",
+        }
+    }
+
+    pub fn bundle(self, id: &str) -> String {
+        format!("{}-{id}", self.chart())
+    }
+
+    /// By the name of a Bundle or BundleDeployment.
+    pub fn of(name: &str) -> Option<Self> {
+        let (chart, id) = name.rsplit_once('-')?;
+        let is_an_id = id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        Self::iter().find(|errand| is_an_id && errand.chart() == chart)
+    }
+}
 
 /// A Bundle can be large, so its spec is cut down as it is decoded.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -47,20 +82,25 @@ pub struct AgentBundle {
     pub spec: Digest,
     pub agent_namespace: ArcStr,
     pub is_deleting: bool,
+    pub is_errand: bool,
 }
 
 impl AgentBundle {
-    /// `None` for any other Bundle.
+    /// `None` unless it is an agent's own, or an errand.
     pub fn of(bundle: Custom<BundleSpec, ()>) -> Option<Self> {
-        bundle.annotation(keys::SET_ID).filter(|set| *set == objectset::BUNDLE_SET)?;
-        // A long name is shortened, so the target names the Cluster better, unless it was edited.
         let target = &bundle.spec.first_target;
-        let from_name = bundle.name().strip_prefix(names::AGENT)?.strip_prefix('-')?;
-        let cluster = if names::agent_bundle(target) == bundle.name() { target } else { from_name };
+        let cluster = match bundle.annotation(keys::SET_ID)? {
+            objectset::ERRAND_SET => target,
+            // A long name is shortened, so the target names the Cluster better, unless it was edited.
+            objectset::BUNDLE_SET if names::agent_bundle(target) == bundle.name() => target,
+            objectset::BUNDLE_SET => bundle.name().strip_prefix(names::AGENT)?.strip_prefix('-')?,
+            _ => return None,
+        };
         Some(Self {
             uid: bundle.uid().into(),
             cluster: bundle.key().sibling(cluster).shared(),
             is_deleting: bundle.is_deleting(),
+            is_errand: Errand::of(bundle.name()).is_some(),
             spec: bundle.spec.digest,
             agent_namespace: bundle.spec.default_namespace,
         })
@@ -86,6 +126,7 @@ pub struct DeploymentStatus {
     #[serde(rename = "appliedDeploymentID")]
     applied_id: Option<String>,
     ready: bool,
+    release: String,
 }
 
 /// What Fleet's controller has passed on to an agent.
@@ -103,16 +144,28 @@ pub struct BundleDeployment {
     /// The agent has content that it has not finished applying.
     pub is_applying: bool,
     pub is_ready: bool,
+    /// The agent has installed the content. It also calls content applied that Helm has refused.
+    pub is_installed: bool,
+    pub is_errand: bool,
+    /// It has our finalizer.
+    pub is_held: bool,
 }
 
 impl BundleDeployment {
-    /// `None` unless it is being applied, or may belong to an agent's Bundle.
+    /// `None` unless it is being applied, is held, or may belong to one of our Bundles.
     pub fn of(deployment: Custom<DeploymentSpec, DeploymentStatus>) -> Option<Self> {
         let Custom { spec, status, .. } = &deployment;
         let is_frozen = spec.paused || spec.off_schedule;
         let is_applying = spec.deployment_id != status.applied_id && !is_frozen;
         let manifest_id = spec.deployment_id.as_deref().and_then(|id| id.split(':').next()).unwrap_or_default().into();
-        let kept = Self { delivery: Delivery { manifest_id, is_frozen }, is_applying, is_ready: status.ready };
-        (is_applying || deployment.name().starts_with(names::AGENT)).then_some(kept)
+        let kept = Self {
+            delivery: Delivery { manifest_id, is_frozen },
+            is_applying,
+            is_ready: status.ready,
+            is_installed: spec.deployment_id == status.applied_id && (status.ready || !status.release.is_empty()),
+            is_errand: Errand::of(deployment.name()).is_some(),
+            is_held: Finalizer::Revocation.is_on(&deployment),
+        };
+        (is_applying || kept.is_errand || kept.is_held || deployment.name().starts_with(names::AGENT)).then_some(kept)
     }
 }

@@ -11,6 +11,7 @@ use super::{
     key::Key,
     kind::Kind,
     object::ObjectExt,
+    swap::{self, CREDENTIAL_ANNOTATION, CredentialRecord, MOVE_PROGRESS_ANNOTATION, MOVE_TO_ANNOTATION},
     write::Write,
 };
 use crate::fleet::{
@@ -20,7 +21,22 @@ use crate::fleet::{
 
 pub const HOLD_ANNOTATION: &str = "fleet-agent-operator.io/hold";
 const REPAIR_ANNOTATION: &str = "fleet-agent-operator.io/repair";
-const FINALIZER: &str = "fleet-agent-operator.io/remove-agent";
+pub const REVOKED_ANNOTATION: &str = "fleet-agent-operator.io/revoked";
+/// When the last credential of a revoked Cluster was gone.
+pub const REVOKED_AT_ANNOTATION: &str = "fleet-agent-operator.io/revoked-at";
+pub const ALLOW_UNINSTALL_ANNOTATION: &str = "fleet-agent-operator.io/allow-uninstall";
+/// The cache keeps no others.
+const ANNOTATIONS: &[&str] = &[
+    HOLD_ANNOTATION,
+    REPAIR_ANNOTATION,
+    REVOKED_ANNOTATION,
+    REVOKED_AT_ANNOTATION,
+    ALLOW_UNINSTALL_ANNOTATION,
+    CREDENTIAL_ANNOTATION,
+    MOVE_TO_ANNOTATION,
+    MOVE_PROGRESS_ANNOTATION,
+    keys::REGISTERED_TOKEN,
+];
 
 /// The fields of the spec that concern the agent.
 pub const SPEC_FIELDS: &[Field] = &[
@@ -181,7 +197,7 @@ impl From<Stored> for Cluster {
             .map(|field| spec.get(field).and_then(Value::as_str).filter(|text| !text.is_empty()));
         Self {
             check_in: status.agent.last_seen.map(|last_seen| CheckIn::new(last_seen, &metadata)),
-            metadata: custom::slim(metadata, &[HOLD_ANNOTATION, REPAIR_ANNOTATION, keys::REGISTERED_TOKEN]),
+            metadata: custom::slim(metadata, ANNOTATIONS),
             client_id: client_id.unwrap_or_default().to_owned(),
             kubeconfig_secret: secret.map(|name| Key::new(secret_namespace.unwrap_or(key.namespace()), name).shared()),
             claimed_namespace: status.namespace.as_str().into(),
@@ -234,21 +250,37 @@ impl Cluster {
         self.annotation(keys::REGISTERED_TOKEN)
     }
 
-    /// Whether the Cluster is on its way out, or another manager has claimed it.
+    pub fn is_managed_by_another(&self) -> bool {
+        self.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty())
+    }
+
     pub fn is_skipped(&self) -> bool {
-        self.is_deleting() || self.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty())
+        self.is_deleting() || self.is_managed_by_another()
     }
 
-    pub fn has_our_finalizer(&self) -> bool {
-        self.metadata.finalizers.iter().flatten().any(|name| name == FINALIZER)
+    /// `None` if the annotation says neither. A slip must not pass for a revocation, nor go unnoticed.
+    pub fn is_revoked(&self) -> Option<bool> {
+        self.annotation(REVOKED_ANNOTATION).map_or(Some(false), |text| text.trim().to_ascii_lowercase().parse().ok())
     }
 
-    /// The write that puts our finalizer on or takes it off, if one is needed.
-    pub fn set_finalizer(&self, is_wanted: bool) -> Option<Write> {
-        let others = self.metadata.finalizers.iter().flatten().map(String::as_str).filter(|name| *name != FINALIZER);
-        let finalizers: Vec<&str> = others.chain(is_wanted.then_some(FINALIZER)).collect();
-        let write = Write::patch(self.reference(), json!({"metadata": {"finalizers": finalizers}}));
-        (self.has_our_finalizer() != is_wanted).then(|| write.at(self.revision()))
+    /// Whether its agent has arrived at another management cluster.
+    pub fn has_left(&self) -> bool {
+        self.annotation(MOVE_TO_ANNOTATION).is_some()
+            && self.annotation(MOVE_PROGRESS_ANNOTATION) == Some(swap::ARRIVED)
+    }
+
+    /// Whether it is to have no credential.
+    pub fn is_shut_out(&self) -> bool {
+        (self.is_revoked() == Some(true) || self.has_left()) && !self.is_managed_by_another()
+    }
+
+    pub fn credential_record(&self) -> Option<CredentialRecord> {
+        serde_json::from_str(self.annotation(CREDENTIAL_ANNOTATION)?).ok()
+    }
+
+    /// The write that merges these annotations in, unless the Cluster has changed since it was read.
+    pub fn annotate(&self, annotations: Value) -> Write {
+        Write::patch(self.reference(), json!({"metadata": {"annotations": annotations}})).at(self.revision())
     }
 
     /// The workspace and clientID, by which its agent's requests are found.

@@ -33,6 +33,7 @@ pub const HEALTHY: &str = "Healthy";
     printcolumn = r#"{"name":"Change","type":"string","jsonPath":".status.changes[0].kind"}"#,
     printcolumn = r#"{"name":"Because","type":"string","jsonPath":".status.changes[0].reasons[0].field"}"#,
     printcolumn = r#"{"name":"Changed","type":"date","jsonPath":".status.changes[0].time"}"#,
+    printcolumn = r#"{"name":"Credential","type":"date","priority":1,"jsonPath":".status.credential.issuedAt"}"#,
     printcolumn = r#"{"name":"Image","type":"string","priority":1,"jsonPath":".status.applied.image"}"#,
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
@@ -49,6 +50,7 @@ pub struct FleetAgentStatus {
     pub details: Details,
     /// What the agent was last given, or found to have.
     pub applied: Option<Applied>,
+    pub credential: Option<CredentialStatus>,
     /// The last ten changes, newest first.
     pub changes: Vec<Change>,
     /// Why a change is held, if one is.
@@ -66,10 +68,40 @@ pub struct Details {
     pub settings: Vec<Setting>,
     /// Things worth knowing that stop nothing.
     pub notes: Vec<String>,
-    /// Set while the agent is on an earlier management URL or CA: Moving, or NeedsHand if it registered itself.
+    /// Set while the agent is on an earlier management URL or CA: Moving, or NeedsHand if the operator will not move it.
     pub old_endpoint: Option<String>,
     #[serde(flatten)]
     pub evidence: Evidence,
+}
+
+/// The credential with which the agent reaches the management cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CredentialStatus {
+    /// When the one in use was issued.
+    pub issued_at: Option<Time>,
+    /// When a policy's rotateCredentialsAfter calls for the next.
+    pub rotate_at: Option<Time>,
+    /// Set while the credential of an agent that registered itself is being replaced.
+    pub swap: Option<SwapStatus>,
+    /// Set if such an agent can be neither rotated nor moved.
+    pub cannot_swap: Option<CannotSwap>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub struct SwapStatus {
+    /// Rotation, ScheduledRotation, Move or Departure.
+    pub purpose: String,
+    /// TestingRoute, Issuing, Shipping or Restarting.
+    pub step: String,
+    /// When the step began.
+    pub since: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub struct CannotSwap {
+    pub reason: String,
+    pub message: String,
 }
 
 /// What an earlier look has shown, and a later one may be unable to. It only ever prevents writes.

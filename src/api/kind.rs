@@ -97,6 +97,10 @@ impl Kind {
         self.group() == Self::FleetAgent.group()
     }
 
+    pub fn is_fleets(self) -> bool {
+        self.group() == Self::Bundle.group()
+    }
+
     pub fn plural(self) -> String {
         let singular = self.name().to_ascii_lowercase();
         match singular.strip_suffix('y') {

@@ -7,6 +7,7 @@ pub mod cluster;
 #[cfg(test)]
 mod crds;
 mod custom;
+pub mod finalizer;
 pub mod fleet_agent;
 mod key;
 mod kind;
@@ -19,6 +20,7 @@ pub mod rbac;
 pub mod registration;
 pub mod secret;
 pub mod summary;
+pub mod swap;
 pub mod token;
 mod write;
 

@@ -1,12 +1,13 @@
 //! What the cache keeps of a Namespace.
 
-use super::{key::Key, object::ObjectExt};
+use super::{finalizer::KEEP_LABEL, key::Key, object::ObjectExt};
 use crate::fleet::keys;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NamespaceMeta {
     pub uid: Box<str>,
     pub is_deleting: bool,
+    pub is_kept: bool,
     /// The Cluster for which it was created.
     pub cluster: Option<Key>,
 }
@@ -17,6 +18,7 @@ impl NamespaceMeta {
         Self {
             uid: namespace.uid().into(),
             is_deleting: namespace.is_deleting(),
+            is_kept: namespace.label(KEEP_LABEL).is_some(),
             cluster: cluster
                 .filter(|_| namespace.label(keys::MANAGED) == Some("true"))
                 .map(|(workspace, name)| Key::new(workspace, name).shared()),

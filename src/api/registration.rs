@@ -40,6 +40,8 @@ pub struct Registration {
     pub cluster: Option<Key>,
     pub owner_uid: Option<ArcStr>,
     pub is_granted: bool,
+    /// It says that an operator has made it, to ship its credential. Its owner shows whether that is true.
+    pub is_issued: bool,
     /// Its spec is past the limit, and is ignored.
     pub is_oversized: bool,
     pub trouble: Option<Box<str>>,
@@ -89,9 +91,11 @@ pub struct RegistrationStatus {
 impl Registration {
     /// `None` for a request that is meant for another manager.
     pub fn of(stored: Custom<RegistrationSpec, RegistrationStatus>) -> Option<Self> {
-        if stored.label(keys::CLUSTER_MANAGEMENT).is_some_and(|value| !value.is_empty()) {
-            return None;
-        }
+        let is_issued = match stored.label(keys::CLUSTER_MANAGEMENT) {
+            None | Some("") => false,
+            Some(super::OPERATOR) => true,
+            Some(_) => return None,
+        };
         let (key, status) = (stored.key().shared(), &stored.status);
         let is_oversized = stored.spec.is_oversized && !status.granted;
         let request = if is_oversized { Request::default() } else { stored.spec.request.clone() };
@@ -112,6 +116,7 @@ impl Registration {
             cluster,
             owner_uid: stored.owner(Kind::Cluster).map(|owner| pool::shared(&owner.uid)),
             is_granted: status.granted,
+            is_issued,
             is_oversized,
             trouble: stored.annotation(TROUBLE_ANNOTATION).map(Box::from),
             key,

@@ -22,10 +22,11 @@ const LASTING: SignedDuration = SignedDuration::from_hours(8);
 pub struct FleetAgentSummary {
     pub uid: Box<str>,
     pub cluster_uid: Box<str>,
-    /// Digests of these three parts of the status.
+    /// Digests of these four parts of the status.
     pub conditions: Digest,
     pub details: Digest,
     pub applied: Digest,
+    pub credential: Digest,
     /// `None` while a change is under way.
     pub applied_digest: Option<Digest>,
     pub applied_namespace: ArcStr,
@@ -81,6 +82,7 @@ impl FleetAgentSummary {
             conditions: conditions_digest(&status.conditions),
             details: Digest::of_fields(&status.details),
             applied: Digest::of_fields(&applied),
+            credential: Digest::of_fields(&status.credential),
             applied_digest: Digest::parse(&applied.digest),
             applied_namespace: pool::shared(&applied.namespace),
             applied_image: pool::shared(&applied.image),

@@ -11,6 +11,7 @@ use super::{
     kind::Kind,
     marks::TROUBLE_ANNOTATION,
     object::ObjectExt,
+    swap::{SWAP_ANNOTATION, Swap},
 };
 use crate::fleet::{duration::GoDuration, names};
 
@@ -20,8 +21,10 @@ use crate::fleet::{duration::GoDuration, names};
 pub struct Token {
     pub metadata: ObjectMeta,
     pub lifetime: Lifetime,
-    /// The Cluster whose import token this is.
+    /// The one Cluster that it can register, as its import token or its way back.
     pub cluster: Option<Key>,
+    /// The swap whose way back it is.
+    pub swap: Option<Box<Swap>>,
     pub status: TokenStatus,
 }
 
@@ -58,6 +61,7 @@ impl From<Stored> for Token {
         Self {
             lifetime: stored.spec.ttl.as_ref().map_or(Lifetime::Unset, ttl),
             cluster: stored.owner(Kind::Cluster).map(|owner| stored.key().sibling(&owner.name).shared()),
+            swap: stored.annotation(SWAP_ANNOTATION).and_then(|text| serde_json::from_str(text).ok()),
             metadata: ObjectMeta { labels: None, ..custom::slim(stored.metadata, &[TROUBLE_ANNOTATION]) },
             status: stored.status,
         }

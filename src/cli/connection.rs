@@ -38,6 +38,10 @@ fn unusable(Refusal { fault, .. }: Refusal) -> Error {
 }
 
 impl Arguments {
+    pub fn in_context(&self, context: &str) -> Self {
+        Self { context: Some(context.to_owned()), ..self.clone() }
+    }
+
     pub async fn connect(&self) -> Result<Connection, Error> {
         let kubeconfig = Kubeconfig::find(self.kubeconfig.as_deref(), self.context.as_deref()).map_err(unusable)?;
         let transport = Transport::new(kubeconfig.clone()).map_err(unusable)?;

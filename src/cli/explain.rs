@@ -84,7 +84,10 @@ fn rules(cluster: &Cluster, policies: &PolicySet) -> Vec<Rule> {
         rule("rollout", &|it| it.pace.as_ref().map(stage)),
         rule("windows", &|it| it.windows.as_ref().map(opening)),
         rule("holdRestarts", &|it| Some(it.holds_restarts?.to_string())),
+        rule("rotateCredentialsAfter", &|it| Some(format!("{}s", it.rotates_after?.as_secs()))),
+        rule("moveSelfRegistered", &|it| Some(it.moves_self_registered?.to_string())),
         rule("removeAgentOnDelete", &|it| Some(it.removes_agent?.to_string())),
+        rule("removeSelfRegisteredOnDelete", &|it| Some(it.removes_self_registered?.to_string())),
         rule("removalTimeout", &|it| Some(format!("{}s", it.removal_timeout?.as_secs()))),
     ];
     all.into_iter().flatten().collect()
@@ -153,6 +156,19 @@ fn print(key: &Key, report: &FleetAgentStatus, settings: &[Setting], rules: &[Ru
         output::line(
             tone(&condition.reason),
             &format!("{}: {}. {}", condition.type_, condition.reason, condition.message),
+        );
+    }
+    if let Some(credential) = &report.credential {
+        let times = [("issued at", &credential.issued_at), ("to be rotated at", &credential.rotate_at)];
+        let times = times.into_iter().filter_map(|(what, at)| Some(format!("{what} {}", time::format(at.as_ref()?.0))));
+        let swap = credential
+            .swap
+            .iter()
+            .map(|it| format!("{} at step {} since {}", it.purpose, it.step, time::format(it.since.0)));
+        let obstacle = credential.cannot_swap.iter().map(|it| format!("cannot be rotated or moved. {}", it.message));
+        output::line(
+            Tone::Plain,
+            &format!("Credential: {}", Vec::from_iter(times.chain(swap).chain(obstacle)).join("; ")),
         );
     }
     report.details.notes.iter().for_each(|note| output::line(Tone::Pending, &format!("Note: {note}")));

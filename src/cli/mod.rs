@@ -5,13 +5,17 @@ mod explain;
 pub mod files;
 mod flags;
 mod fleet_view;
+mod move_to;
 mod output;
 mod plan;
 mod release;
 mod render;
+mod revoke;
 mod rollout;
+mod rotate;
 mod run;
 mod status;
+mod targets;
 
 use std::process::ExitCode;
 
@@ -41,6 +45,12 @@ enum Command {
     /// Follow the rollouts that AgentPolicies pace
     #[command(subcommand)]
     Rollout(rollout::Command),
+    /// Give agents new credentials, with one restart each. As in any forced redeploy, changes that are held go along
+    Rotate(rotate::Arguments),
+    /// Take an agent's credential away, and give it no other. An agent that registered itself must then join on site
+    Revoke(revoke::Arguments),
+    /// Move agents to another management cluster, if that would keep their workloads
+    Move(move_to::Arguments),
     /// Print an agent's manifests from files, offline
     Render(render::Arguments),
     /// Print a completion script for a shell
@@ -67,6 +77,9 @@ pub fn main() -> ExitCode {
             Command::Explain(arguments) => explain::run(arguments).await,
             Command::Plan(arguments) => plan::run(arguments).await,
             Command::Rollout(command) => rollout::run(command).await,
+            Command::Rotate(arguments) => rotate::run(arguments).await,
+            Command::Revoke(arguments) => revoke::run(arguments).await,
+            Command::Move(arguments) => move_to::run(arguments).await,
             Command::Render(arguments) => render::run(arguments),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

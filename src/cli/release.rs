@@ -8,7 +8,7 @@ use std::{
 use super::{connection, flags::positive_duration, output::Error};
 use crate::{
     controllers::{
-        fitness::remove_finalizers,
+        finalizers,
         leadership::{fleet_lease, own_lease},
     },
     fleet::names::{self, FLEET_LEASE},
@@ -44,7 +44,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         tokio::time::sleep(Duration::from_millis(250)).await;
         own.refresh().await?;
     }
-    remove_finalizers(&client).await?;
+    finalizers::remove_all(&client).await?;
     match fleet_lease(&client, namespace, Duration::ZERO).release().await? {
         true => println!("Released Lease {namespace}/{FLEET_LEASE}. Fleet's agent management resumes within seconds."),
         false => {

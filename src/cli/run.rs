@@ -44,7 +44,7 @@ pub struct Arguments {
     /// How often to check each imported agent when nothing suggests a change
     #[arg(long, env = "OPERATOR_REPAIR_INTERVAL", default_value = "10m", value_parser = positive_duration, value_name = "DURATION")]
     repair_interval: Duration,
-    /// The most agents that are repaired in a minute
+    /// The most agents that are repaired in a minute, and the most scheduled rotations
     #[arg(long, env = "OPERATOR_REPAIR_RATE", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
     repair_rate: u32,
     /// How long BundleDeployments that are being applied can hold a restart
@@ -53,6 +53,9 @@ pub struct Arguments {
     /// How long an agent has to come back on a new management URL, CA or TLS mode
     #[arg(long, env = "OPERATOR_MOVE_DEADLINE", default_value = "5m", value_parser = positive_duration, value_name = "DURATION")]
     move_deadline: Duration,
+    /// How long a revoked Cluster and its BundleDeployments are kept, since its agent's watch lasts up to 10 minutes
+    #[arg(long, env = "OPERATOR_REVOCATION_WAIT", default_value = "11m", value_parser = positive_duration, value_name = "DURATION")]
+    revocation_wait: Duration,
     /// The most Clusters that one token can register
     #[arg(long, env = "OPERATOR_CLUSTERS_PER_TOKEN", default_value_t = limits::DEFAULT_CLUSTERS_PER_TOKEN, value_name = "N")]
     clusters_per_token: usize,
@@ -156,6 +159,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         repairs_per_minute: arguments.repair_rate,
         hold_deadline: arguments.hold_deadline,
         move_deadline: arguments.move_deadline,
+        revocation_wait: arguments.revocation_wait,
         clusters_per_token: arguments.clusters_per_token,
         allowed_commands: arguments.agents.allow_exec,
         is_observing: arguments.observe,

@@ -16,7 +16,7 @@ use crate::{
     api::{
         Cluster, Key, OPERATOR, ObjectExt,
         agent_policy::StoredPolicy,
-        fleet_agent::{Change, FleetAgentStatus, Held, READY, StoredFleetAgent},
+        fleet_agent::{Change, CredentialStatus, FleetAgentStatus, Held, READY, StoredFleetAgent},
     },
     fleet::names::FLEET_LEASE,
     kubernetes::{Client, Selector},
@@ -48,6 +48,7 @@ struct Row {
     last_change: Option<Change>,
     hold: Option<Held>,
     old_endpoint: Option<String>,
+    credential: Option<CredentialStatus>,
 }
 
 pub fn tone(state: &str) -> Tone {
@@ -106,6 +107,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             heard_at: cluster.check_in.map(|it| if it.is_exact { it.heard_at } else { it.last_seen }),
             last_change: report.changes.first().cloned(),
             hold: report.hold.clone(),
+            credential: report.credential.clone(),
             old_endpoint: report.details.old_endpoint.clone(),
         }
     };
@@ -150,17 +152,29 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             .collect();
         behind.chunks(50).for_each(|names| output::line(Tone::Pending, &format!("{heading}: {}", names.join(" "))));
     }
+    let mut unswappable: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for row in &rows {
+        if let Some(obstacle) = row.credential.as_ref().and_then(|it| it.cannot_swap.as_ref()) {
+            unswappable.entry(&obstacle.message).or_default().push(format!("{}/{}", row.namespace, row.name));
+        }
+    }
+    for (message, names) in unswappable {
+        names
+            .chunks(50)
+            .for_each(|names| output::line(Tone::Pending, &format!("Cannot be rotated or moved: {}", names.join(" "))));
+        output::line(Tone::Pending, &format!("  {message}"));
+    }
     if !rows.is_empty() {
         output::print("\n");
         output::table(
-            ["NAMESPACE", "NAME", "STATE", "VERSION", "SEEN", "LAST CHANGE", "MESSAGE"],
+            ["NAMESPACE", "NAME", "STATE", "VERSION", "SEEN", "LAST CHANGE", "CREDENTIAL", "MESSAGE"],
             rows.iter().map(cells),
         );
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn cells(row: &Row) -> (Tone, [String; 7]) {
+fn cells(row: &Row) -> (Tone, [String; 8]) {
     let or_dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned());
     let change = row.last_change.as_ref().map(|change| {
         let field = change.reasons.first().map_or("", |reason| &reason.field);
@@ -173,7 +187,14 @@ fn cells(row: &Row) -> (Tone, [String; 7]) {
         or_dash(Some(row.version.clone())),
         or_dash(row.heard_at.map(output::age)),
         or_dash(change),
+        or_dash(row.credential.as_ref().map(credential)),
         if row.state == READY { String::new() } else { row.message.clone() },
     ];
     (tone(&row.state), cells)
+}
+
+/// Its age, and the step of a swap.
+pub fn credential(status: &CredentialStatus) -> String {
+    let step = status.swap.as_ref().map(|swap| format!("({})", swap.step));
+    Vec::from_iter(status.issued_at.as_ref().map(|at| output::age(at.0)).into_iter().chain(step)).join(" ")
 }

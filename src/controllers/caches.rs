@@ -10,7 +10,7 @@ use kube::{core::PartialObjectMeta, runtime::reflector::Store};
 
 use crate::{
     api::{
-        Cluster, Key, Kind, Object, ObjectExt, ObjectId, Registration, Token,
+        Cluster, Key, Kind, Object, ObjectExt, ObjectId, Registration, Token, Write,
         agent_policy::StoredPolicy,
         bundle::{AgentBundle, BundleDeployment},
         member::Member,
@@ -99,7 +99,8 @@ impl Caches {
             clusters,
             reports: Cache::new(all, |stored| Some(FleetAgentSummary::of(&stored))),
             policies: Cache::new(all, |stored: StoredPolicy| Some(stored.into())),
-            bundles: Cache::new(in_a_set, AgentBundle::of),
+            bundles: Cache::new(in_a_set, AgentBundle::of)
+                .indexed(|it| Vec::from_iter(it.is_errand.then(|| it.cluster.clone()))),
             bundle_deployments: Cache::new(all, BundleDeployment::of),
             tokens,
             registrations: Cache::new(all, Registration::of).carrying_over(Registration::carry_over).indexed(
@@ -209,6 +210,13 @@ impl Caches {
 
     pub fn has_account(&self, request: &Registration, cluster_namespace: &str) -> bool {
         self.member(&Kind::ServiceAccount.id(&request.account(cluster_namespace))).is_some()
+    }
+
+    /// The account goes first, so that a request that is gone means a credential that is dead.
+    pub fn revocation_of(&self, request: &Registration, cluster_namespace: &str) -> Vec<Write> {
+        let id = Kind::ServiceAccount.id(&request.account(cluster_namespace));
+        let account = self.member(&id).map(|account| id.with_uid(account.uid));
+        account.into_iter().chain([request.reference()]).map(Write::delete).collect()
     }
 
     /// Whether the API server has marked the account's token as used.

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     absences::Absences,
-    agent::{endpoint::Endpoint, gate::RepairBudget, installation::Installation, unknown_version},
+    agent::{endpoint::Endpoint, gate::Budgets, installation::Installation, unknown_version},
     api::{Cluster, Key, Kind, Object, ObjectExt, ObjectId, Reference, Write},
     digest::Digest,
     fleet::{
@@ -61,6 +61,8 @@ pub struct Options {
     /// How long work in progress can hold a restart.
     pub hold_deadline: Duration,
     pub move_deadline: Duration,
+    /// How long a watch can outlast its credential.
+    pub revocation_wait: Duration,
     pub clusters_per_token: usize,
     /// The credential plugins that kubeconfigs may run.
     pub allowed_commands: Vec<String>,
@@ -91,7 +93,7 @@ pub struct Context {
     pub telemetry: Arc<Telemetry>,
     pub memories: Memories,
     pub failures: Failures,
-    pub repair_budget: Mutex<RepairBudget>,
+    pub budgets: Mutex<Budgets>,
     /// For each token, a digest of what its values Secret was last checked against.
     pub checked_values: Mutex<HashMap<Key, Digest>>,
     /// Imports that wait for the values of a new token, by its UID.
@@ -150,7 +152,7 @@ impl Context {
             runners,
             memories: Memories::default(),
             failures: Failures::default(),
-            repair_budget: Mutex::new(RepairBudget::new(options.repairs_per_minute)),
+            budgets: Mutex::new(Budgets::new(options.repairs_per_minute)),
             checked_values: Mutex::default(),
             awaited_values: Mutex::default(),
             signing_keys: SigningKeys::default(),
@@ -194,7 +196,7 @@ impl Context {
     /// A Cluster that is being deleted stands in nobody's way, but its removal can still fail.
     pub fn forget_agent(&self, key: &Key) {
         self.memories.forget(key);
-        self.repair_budget.lock().cancel(key);
+        self.budgets.lock().cancel(key);
         self.telemetry.metrics.census.forget(key);
         self.wake_rollouts();
     }

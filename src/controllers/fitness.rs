@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{context::Context, known_image};
 use crate::{
     agent::unknown_version::{Mode, reason_to_hand_back},
-    api::{Cluster, Kind},
-    kubernetes::{Client, RequestError, Selector, cache::AnyCache},
+    api::Kind,
+    kubernetes::{Client, RequestError, cache::AnyCache},
 };
 
 const SUPERVISION_PERIOD: Duration = Duration::from_secs(1);
@@ -99,19 +99,4 @@ fn lacking(kind: Kind, error: RequestError) -> Result<Option<Unfit>, RequestErro
         _ => return Err(error),
     };
     Ok(Some(Unfit::Lacking(what)))
-}
-
-/// With nobody to act on them, our finalizers would keep deleted Clusters for ever.
-pub async fn remove_finalizers(client: &Client) -> Result<(), RequestError> {
-    let with_ours = |cluster: Cluster| cluster.set_finalizer(false);
-    for write in client.list_all(Selector::default(), with_ours).await? {
-        let mut next = Some(write);
-        while let Some(write) = next {
-            next = match client.send(&write).await {
-                Err(error) if error.is_stale_view() => client.get(&write.id.key).await?.and_then(with_ours),
-                result => result.map(|_| None)?,
-            };
-        }
-    }
-    Ok(())
 }

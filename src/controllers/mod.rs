@@ -8,6 +8,7 @@ pub mod context;
 mod credentials;
 mod error;
 mod failures;
+pub mod finalizers;
 pub mod fitness;
 mod known_image;
 pub mod leadership;

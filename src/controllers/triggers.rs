@@ -60,7 +60,9 @@ pub fn connect(context: &Arc<Context>) {
     });
     listen(context, &caches.bundle_deployments, |context, key, old, new| {
         if let Some(cluster) = context.caches.cluster_of_namespace(key.namespace()).filter(|_| old != new) {
-            if old.is_some_and(|old| old.is_applying) && *key != Key::new(key.namespace(), cluster.bundle().name()) {
+            if old.is_some_and(|old| old.is_applying && !old.is_errand)
+                && *key != Key::new(key.namespace(), cluster.bundle().name())
+            {
                 context.memories.last_work.lock().insert(cluster.key.clone(), Timestamp::now());
             }
             context.runners.clusters.wake(&cluster.key);
@@ -83,9 +85,13 @@ pub fn connect(context: &Arc<Context>) {
     });
     listen(context, &caches.registrations, |context, key, old, new| {
         old.into_iter().chain(new).for_each(|request| context.runners.registrations.wake(&request.client()));
+        if let Some(request) = new.filter(|new| old != Some(new) && (new.is_granted || new.is_issued)) {
+            context.caches.cluster_of_client(&request.client()).inspect(|it| context.runners.clusters.wake(&it.key));
+        }
         if let Some(gone) = old.filter(|old| new.is_none_or(|new| new.uid != old.uid)) {
             context.clean_up_after(&Kind::ClusterRegistration.id(key));
-            gone.cluster.iter().for_each(|cluster| context.runners.clusters.wake(cluster));
+            let owner = context.caches.cluster_of_client(&gone.client()).map(|cluster| cluster.key.clone());
+            gone.cluster.iter().chain(&owner).for_each(|cluster| context.runners.clusters.wake(cluster));
         }
     });
     listen(context, &caches.namespaces, |context, key, old, new| {

@@ -11,6 +11,7 @@ pub const REGISTERED_TOKEN: &str = "fleet.cattle.io/registered-token";
 pub const CREATED_BY_AGENT_POD: &str = "fleet.cattle.io/created-by-agent-pod";
 pub const REFERENCEABLE_FROM: &str = "fleet.cattle.io/kubeconfig-referenceable-from";
 pub const NON_MANAGED_AGENT: &str = "fleet.cattle.io/non-managed-agent";
+pub const DISPLAY_NAME: &str = "management.cattle.io/cluster-display-name";
 
 pub const SET_HASH: &str = "objectset.rio.cattle.io/hash";
 pub const SET_ID: &str = "objectset.rio.cattle.io/id";

@@ -87,6 +87,10 @@ impl Client {
         Self { layered: layers::client(transport.clone(), Some(fence), Some(Downstream::new(latency))), transport }
     }
 
+    pub fn transport(&self) -> Transport {
+        self.transport.clone()
+    }
+
     /// With layers of its own, which follow the lists and watches of one cache.
     pub(super) fn for_watch<K: Readable>(&self, namespace: &str) -> Api<Lean<K>> {
         K::Scope::api(&layers::client(self.transport.clone(), Some(WriteFence::default()), None), namespace)

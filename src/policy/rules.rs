@@ -44,7 +44,11 @@ pub struct Rules {
     pub holds_restarts: Option<bool>,
     pub windows: Option<Vec<Window>>,
     pub pace: Option<Pace>,
+    /// Zero means never.
+    pub rotates_after: Option<Duration>,
+    pub moves_self_registered: Option<bool>,
     pub removes_agent: Option<bool>,
+    pub removes_self_registered: Option<bool>,
     pub removal_timeout: Option<Duration>,
 }
 
@@ -154,7 +158,10 @@ fn rules(mut rest: Map<String, Value>) -> Result<Rules, String> {
         holds_restarts: spec.hold_restarts,
         windows: spec.windows.map(|all| all.into_iter().enumerate().map(window).collect()).transpose()?,
         pace: spec.rollout.map(pace).transpose()?,
+        rotates_after: duration("rotateCredentialsAfter", spec.rotate_credentials_after)?,
+        moves_self_registered: spec.move_self_registered,
         removes_agent: spec.remove_agent_on_delete,
+        removes_self_registered: spec.remove_self_registered_on_delete,
         removal_timeout: duration("removalTimeout", spec.removal_timeout)?,
     })
 }

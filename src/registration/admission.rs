@@ -36,11 +36,13 @@ pub struct Admission {
 
 const OPT_OUT: &str = "or set allowClusterRegistrationTokenChange in the fleet-controller ConfigMap.";
 
+fn refusal(request: &Registration, cause: Cause, fault: &str, remedy: &str) -> Problem {
+    Problem::new(cause, Kind::ClusterRegistration.id(&request.key), fault, remedy)
+}
+
 pub fn admit(application: &Application) -> Result<Admission, Problem> {
     let Application { request, cluster, tokens, .. } = *application;
-    let refuse = |cause, fault: &str, remedy: &str| {
-        Err(Problem::new(cause, Kind::ClusterRegistration.id(&request.key), fault, remedy))
-    };
+    let refuse = |cause, fault: &str, remedy: &str| Err(refusal(request, cause, fault, remedy));
     if request.is_oversized {
         let fault = format!("its spec is larger than {} KiB", limits::REGISTRATION_BYTES >> 10);
         return refuse(Cause::InvalidRegistration, &fault, "Give the agent fewer labels.");
@@ -48,19 +50,46 @@ pub fn admit(application: &Application) -> Result<Admission, Problem> {
     if request.client_id.is_empty() || request.credential_secret.is_empty() {
         return refuse(Cause::InvalidRegistration, "spec.clientID or spec.clientRandom is empty", "Set both.");
     }
-    if let Some(imported) = cluster.filter(|cluster| cluster.is_imported()) {
-        let Some(token) = tokens.iter().find(|token| token.key() == imported.import_token()) else {
-            let fault = format!("Cluster {} is imported, and expects no registration", imported.key);
-            return refuse(
-                Cause::InvalidToken,
-                &fault,
-                "To register it again, raise its spec.redeployAgentGeneration.",
-            );
-        };
-        return Ok(Admission { readers: vec![token.account()], binds_to: None });
+    if let Some(cluster) = cluster.filter(|cluster| cluster.is_shut_out()) {
+        let why = if cluster.has_left() { "has moved to another management cluster" } else { "is revoked" };
+        let remedy = "If the site is to join again, the manual's page \"Edge clusters\" says how.";
+        return refuse(Cause::Revoked, &format!("Cluster {} {why}", cluster.key), remedy);
     }
+    if request.is_issued {
+        // A token's holder can read no Cluster, and so cannot name its UID.
+        return match cluster.is_some_and(|cluster| request.owner_uid.as_deref() == Some(cluster.uid())) {
+            true => Ok(Admission { readers: Vec::new(), binds_to: None }),
+            false => refuse(Cause::InvalidRegistration, "it has our label, but we have not made it", "Delete it."),
+        };
+    }
+    // The Cluster's own tokens serve it whatever it is bound to. Agents before v0.16 do not name them.
+    let is_imported = cluster.is_some_and(Cluster::is_imported);
+    let is_its_own = |token: &&Arc<Token>| {
+        let is_owned = cluster.is_some_and(|cluster| token.cluster.as_ref() == Some(&cluster.key));
+        match cluster.filter(|_| is_imported) {
+            Some(imported) => is_owned || token.key() == imported.import_token(),
+            None => is_owned && (request.token.is_empty() || token.name() == &*request.token),
+        }
+    };
+    let own: Vec<Key> = tokens.iter().filter(is_its_own).map(|token| token.account()).collect();
+    let joining = match cluster.filter(|_| is_imported) {
+        Some(imported) => {
+            let fault = format!("Cluster {} is imported, and expects no registration", imported.key);
+            refuse(Cause::InvalidToken, &fault, "To register it again, raise its spec.redeployAgentGeneration.")
+        }
+        None => join(application),
+    };
+    match joining {
+        Err(_) if !own.is_empty() => Ok(Admission { readers: own, binds_to: None }),
+        joining => joining.map(|admission| Admission { readers: [admission.readers, own].concat(), ..admission }),
+    }
+}
 
-    // An import token lies in a downstream cluster, and must not enrol any other.
+/// For a token with which clusters register themselves.
+fn join(application: &Application) -> Result<Admission, Problem> {
+    let Application { request, cluster, tokens, .. } = *application;
+    let refuse = |cause, fault: &str, remedy: &str| Err(refusal(request, cause, fault, remedy));
+    // A Cluster's own token lies in a downstream cluster, and must not enrol any other.
     let is_candidate =
         |token: &&Arc<Token>| token.cluster.is_none() && (request.token.is_empty() || token.name() == &*request.token);
     let readers: Vec<Key> = tokens.iter().filter(is_candidate).map(|token| token.account()).collect();
@@ -131,7 +160,7 @@ mod tests {
 
     /// The names of the tokens that may collect, or the cause of the refusal.
     fn readers(named: &str, cluster: Option<&Cluster>, granted: &[&str], is_in_use: bool) -> Result<String, Cause> {
-        let owner = json!([{"apiVersion": "v1", "kind": "Cluster", "name": "c", "uid": "u"}]);
+        let owner = json!([{"apiVersion": "v1", "kind": "Cluster", "name": "owner", "uid": "u"}]);
         let tokens = [
             ("one", json!({})),
             ("two", json!({})),
@@ -160,6 +189,21 @@ mod tests {
     #[test]
     fn an_import_token_enrols_no_other_cluster() {
         assert_eq!(readers("import-token-c", None, &[], false), Err(Cause::InvalidToken));
+    }
+
+    #[test]
+    fn a_clusters_own_token_serves_it_whatever_it_is_bound_to_and_no_other_token_reads_that() {
+        let mut owner = bound_to(Some("one"));
+        owner.key = Key::new("ws", "owner");
+        for named in ["import-token-c", ""] {
+            assert_eq!(readers(named, Some(&owner), &[], true).as_deref(), Ok("import-token-c"));
+        }
+    }
+
+    #[test]
+    fn a_revoked_cluster_grants_to_no_token() {
+        let revoked = bound_to(Some("one")).with_annotation(crate::api::cluster::REVOKED_ANNOTATION, "True");
+        assert_eq!(readers("one", Some(&revoked), &[], false), Err(Cause::Revoked));
     }
 
     #[test]

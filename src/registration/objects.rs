@@ -127,7 +127,9 @@ pub fn self_registered_cluster(request: &Registration, config: &Config) -> JsonO
     // Bundles are targeted by label, so an agent must not claim those that Fleet and Rancher trust.
     let is_reserved = |label: &str| {
         label != keys::CREATED_BY_AGENT_POD
-            && ["management.cattle.io/", "fleet.cattle.io/"].iter().any(|prefix| label.starts_with(prefix))
+            && ["management.cattle.io/", "fleet.cattle.io/", "fleet-agent-operator.io/"]
+                .iter()
+                .any(|prefix| label.starts_with(prefix))
     };
     let mut labels: BTreeMap<String, String> = request.cluster_labels.clone();
     labels.retain(|label, _| !config.ignore_registration_labels && !is_reserved(label));

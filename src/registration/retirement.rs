@@ -6,6 +6,8 @@ use std::time::Instant;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attempt {
     pub is_granted: bool,
+    /// We ship its credential, which may then lie unused on a site for any length of time.
+    pub is_issued: bool,
     /// When we learnt that its token has been used.
     pub used: Option<Instant>,
 }
@@ -45,6 +47,7 @@ pub fn fates(attempts: &[Attempt], agent: Agent) -> Vec<Fate> {
     let fate = |index| match Some(index) {
         at if at == current => Fate::Current,
         at if at == newest_used || at == newest => Fate::Successor,
+        at if attempts[index].is_issued && at > current => Fate::Successor,
         at if !agent.is_use_marked && at > proven => Fate::Successor,
         _ => Fate::Retire,
     };
@@ -64,7 +67,7 @@ mod tests {
 
     #[test]
     fn where_use_is_not_marked_every_credential_that_may_be_in_use_stays() {
-        let (granted, later) = (Attempt { is_granted: true, used: None }, Attempt::default());
+        let (granted, later) = (Attempt { is_granted: true, used: None, is_issued: false }, Attempt::default());
         assert_eq!(super::fates(&[granted, later, later], Agent::default()), [Current, Successor, Successor]);
         let marked_earlier = Attempt { used: Some(Instant::now()), ..granted };
         let history = [later, marked_earlier, later, later];
@@ -75,14 +78,17 @@ mod tests {
     #[test]
     fn the_credential_in_use_outlives_any_number_of_attempts() {
         let now = Instant::now();
-        let (in_use, unused) = (Attempt { is_granted: true, used: Some(now) }, Attempt::default());
+        let (in_use, unused) = (Attempt { is_granted: true, used: Some(now), is_issued: false }, Attempt::default());
         assert_eq!(fates(&[in_use, unused, unused], Some(now + Duration::from_secs(1))), [Current, Retire, Successor]);
     }
 
     #[test]
     fn a_newer_credential_takes_over_only_after_a_check_in_that_follows_its_use() {
         let [before, used, after] = [0, 1, 2].map(|seconds| Some(Instant::now() + Duration::from_secs(seconds)));
-        let attempts = [Attempt { is_granted: true, used: before }, Attempt { is_granted: false, used }];
+        let attempts = [
+            Attempt { is_granted: true, used: before, is_issued: false },
+            Attempt { is_granted: false, used, is_issued: false },
+        ];
         assert_eq!(fates(&attempts, None), [Current, Successor]);
         assert_eq!(fates(&attempts, before), [Current, Successor]);
         assert_eq!(fates(&attempts, after), [Retire, Current]);
@@ -90,8 +96,17 @@ mod tests {
     }
 
     #[test]
+    fn an_issued_credential_stays_until_a_newer_one_has_taken_over() {
+        let [before, used, after] = [0, 1, 2].map(|seconds| Some(Instant::now() + Duration::from_secs(seconds)));
+        let old = Attempt { is_granted: true, used: before, is_issued: false };
+        let attempts = [old, Attempt { is_issued: true, ..Attempt::default() }, Attempt { used, ..Attempt::default() }];
+        assert_eq!(fates(&attempts, before), [Current, Successor, Successor]);
+        assert_eq!(fates(&attempts, after), [Retire, Retire, Current]);
+    }
+
+    #[test]
     fn with_none_in_use_the_newest_attempt_wins() {
-        let abandoned = Attempt { is_granted: true, used: None };
+        let abandoned = Attempt { is_granted: true, used: None, is_issued: false };
         assert_eq!(fates(&[abandoned, Attempt::default()], None), [Retire, Current]);
         assert_eq!(fates(&[], None), []);
     }

@@ -11,6 +11,7 @@ use crate::{
         health::Health,
         inputs::Inputs,
         plan::Outcome,
+        swapping,
     },
     digest::Digest,
     problem::{Cause, printable},
@@ -90,9 +91,12 @@ impl Position {
         let is_well = outcome.is_well && !(is_self_registered && inputs.record.is_applying);
         let is_running = outcome.has_settings && !health.is_starting;
         let is_of_unknown_version = inputs.settings().unknown_version.is_some();
+        let [url, ca, tls_mode] = inputs.settings().endpoint_parts();
+        let is_there = if is_self_registered { swapping::has_arrived(inputs) } else { !health.is_registering };
+        let held_until = state.hold().filter(|hold| !matches!(hold, Hold::Window { .. })).and_then(Hold::until);
         let why = match (state, &health.pod_trouble) {
             (AgentState::Failed(problem), _) => Why::new(problem.cause.name(), &problem.message),
-            (AgentState::RolledBack | AgentState::MoveFailed, _) => Why::new(state.reason(), &state.message()),
+            _ if outcome.has_failed_to_move => Why::new(state.reason(), &state.message()),
             (_, Some(trouble)) => Why::new("PodCannotStart", trouble),
             _ if inputs.heard_at.is_none() => Why::new(Health::Registering.into(), ""),
             _ if is_silent => Why::new(Health::AgentSilent.into(), ""),
@@ -115,14 +119,12 @@ impl Position {
             has_soaked: inputs.pacing.has_soaked,
             is_paced: inputs.pacing.is_paced && !inputs.has_had_the_change(),
             changes_pod: outcome.changes_pod,
-            endpoint: inputs.settings().endpoint_parts(),
+            // Nothing tells which TLS mode an agent that registered itself has.
+            endpoint: [url, ca, if is_self_registered { Digest::default() } else { tls_mode }],
             moves: outcome.moves,
-            has_arrived: !is_self_registered && !is_silent && outcome.has_settings && !health.is_registering,
+            has_arrived: !is_silent && outcome.has_settings && is_there,
             has_failed_to_move: outcome.has_failed_to_move,
-            not_before: state
-                .hold()
-                .and_then(Hold::until)
-                .filter(|_| !matches!(state.hold(), Some(Hold::Window { .. }))),
+            not_before: held_until.max(health.available_at),
             owed_check_in: if is_self_registered || is_running { inputs.checkin_period() } else { Duration::ZERO },
             is_self_registered,
         }
@@ -157,8 +159,8 @@ fn standing(inputs: &Inputs, outcome: &Outcome, is_well: bool) -> Standing {
         AgentState::Failed(_) | AgentState::Paused if has_turn && inputs.record.is_underway => Standing::Changing,
         // Without its turn it would wait, get another, and fail again.
         AgentState::Failed(problem) if has_turn && problem.cause != Cause::Unreachable => Standing::Stuck,
-        AgentState::RolledBack | AgentState::MoveFailed => Standing::Failing,
         _ if outcome.has_settings => with_its_settings,
+        AgentState::RolledBack | AgentState::MoveFailed | AgentState::RouteFailed => Standing::Failing,
         AgentState::Held(Hold::MoveTrial) => Standing::Waiting,
         // What waits is the Cluster's own edit, or a repair.
         AgentState::Held(_) | AgentState::Paused if inputs.has_had_the_change() => with_its_settings,
@@ -166,10 +168,13 @@ fn standing(inputs: &Inputs, outcome: &Outcome, is_well: bool) -> Standing {
         AgentState::Held(Hold::FleetUpgrade { .. } | Hold::WorkInProgress { .. }) => Standing::Delayed,
         AgentState::UpToDate | AgentState::Moving { .. } | AgentState::AwaitingAgent { .. } => Standing::Changing,
         AgentState::AwaitingDelivery | AgentState::AwaitingKubernetes => Standing::Changing,
+        AgentState::Rotating { .. } | AgentState::Swapping(..) | AgentState::SwapStuck(_) => Standing::Changing,
         // We cannot look at it, but it has checked in since its last change, and needs none now.
         AgentState::Failed(_) if inputs.is_settled() && inputs.turn().is_none() && is_back(inputs) => Standing::Proven,
         AgentState::Held(_) | AgentState::Paused | AgentState::Failed(_) | AgentState::Differs => Standing::Aside,
-        AgentState::Skipped | AgentState::Disabled => Standing::Exempt,
+        AgentState::CannotSwap(_) => Standing::Aside,
+        AgentState::Skipped | AgentState::Disabled | AgentState::Moved => Standing::Exempt,
+        AgentState::Revoking | AgentState::Revoked { .. } | AgentState::Removing { .. } => Standing::Exempt,
     }
 }
 

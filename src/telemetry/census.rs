@@ -7,17 +7,21 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeMetric as _},
     metrics::{MetricType, gauge::ConstGauge},
 };
+use strum::IntoEnumIterator as _;
 
 use crate::{
+    agent::agent_state::Obstacle,
     api::{
         Key,
         agent_policy::{LAST_STAGE, RolloutStatus},
+        swap::Step,
     },
     fleet::version::Version,
 };
@@ -42,6 +46,12 @@ pub struct AgentLabels {
     pub pending: Option<&'static str>,
     pub hold: Option<&'static str>,
     pub sources: Vec<(&'static str, &'static str)>,
+    /// Of a swap that is under way.
+    pub step: Option<Step>,
+    /// Why it can have no swap.
+    pub obstacle: Option<&'static str>,
+    /// Of the credential in use.
+    pub issued_at: Option<Timestamp>,
 }
 
 struct Entry {
@@ -133,6 +143,17 @@ fn of_rollouts(rollouts: &[(Key, RolloutStatus)]) -> [Series; 3] {
     [halted, phases, progress]
 }
 
+fn of_credentials<'a>(agents: impl Iterator<Item = &'a AgentLabels> + Clone) -> [Series; 3] {
+    let series = |label, value: &'static str, has: &dyn Fn(&AgentLabels) -> bool| {
+        (vec![(label, value.to_owned())], agents.clone().filter(|it| has(it)).count() as i64)
+    };
+    let swapping = Step::iter().map(|step| series("step", step.into(), &|it| it.step == Some(step)));
+    let unswappable = Obstacle::iter().map(|why| series("reason", why.into(), &|it| it.obstacle == Some(why.into())));
+    let oldest = agents.clone().filter_map(|it| it.issued_at).min();
+    let age = oldest.map(|oldest| (Vec::new(), Timestamp::now().duration_since(oldest).as_secs()));
+    [swapping.collect(), unswappable.collect(), age.into_iter().collect()]
+}
+
 impl Collector for Census {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let [mut agents, mut settings, mut pending, mut troubles, mut troubled, mut clusters, mut held] =
@@ -165,6 +186,7 @@ impl Collector for Census {
             }
         }
         let [halted, phases, progress] = of_rollouts(&fleet.rollouts);
+        let [swapping, unswappable, oldest] = of_credentials(fleet.agents.values().map(|entry| &entry.labels));
         drop(fleet);
         for ((setting, source), total) in sources {
             settings.insert(vec![("setting", setting.to_owned()), ("source", source.to_owned())], total);
@@ -177,6 +199,9 @@ impl Collector for Census {
             ("rollout_halted", "1 if the policy's rollout has used up its failure budget.", halted),
             ("rollout_phase", "1 for the phase that the policy's rollout is in.", phases),
             ("rollout_clusters", "The Clusters of each policy's rollout, by stage and progress.", progress),
+            ("swapping_agents", "Self-registered agents whose credential is being replaced, by the step.", swapping),
+            ("unswappable_agents", "Self-registered agents that can be neither rotated nor moved.", unswappable),
+            ("oldest_credential_age_seconds", "The age of the oldest credential that an agent uses.", oldest),
             ("troubled_agents", "Agents that need attention.", troubles),
             ("troubled_cluster_info", "Names the first troubled clusters of each state.", troubled),
             ("cluster_info", "Every cluster, with --cluster-metrics.", clusters),

@@ -11,7 +11,10 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
+use strum::IntoEnumIterator as _;
+
 use super::census::Census;
+use crate::api::swap::{Ending, Purpose};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
@@ -21,6 +24,7 @@ pub struct Metrics {
     avoided: Family<Labels<1>, Counter>,
     errors: Family<Labels<1>, Counter>,
     registrations: Family<Labels<1>, Counter>,
+    swaps: Family<Labels<2>, Counter>,
     queue_depth: Family<Labels<1>, Gauge>,
     running: Family<Labels<1>, Gauge>,
     reconcile_duration: Family<Labels<1>, Histogram>,
@@ -37,6 +41,10 @@ fn latency() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 4.0, 8))
 }
 
+fn swap_labels(purpose: Purpose, ending: Ending) -> Labels<2> {
+    [("purpose", purpose.into()), ("result", ending.into())]
+}
+
 fn registered<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
@@ -50,7 +58,14 @@ impl Default for Metrics {
         let build = registered(r, "build_info", "The operator's version", Family::<Labels<1>, Gauge>::default());
         build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
         let durations: Family<_, _> = Family::new_with_constructor(latency);
+        let swaps: Family<_, Counter> =
+            registered(r, "swaps", "Swaps of a credential that have ended", Family::default());
+        for (purpose, ending) in Purpose::iter().flat_map(|purpose| Ending::iter().map(move |ending| (purpose, ending)))
+        {
+            drop(swaps.get_or_create(&swap_labels(purpose, ending)));
+        }
         Self {
+            swaps,
             changes: registered(r, "changes", "Changes made to agents, by their first reason", Family::default()),
             avoided: registered(r, "changes_avoided", "Edits and restarts that changed no agent", Family::default()),
             errors: registered(r, "errors", "Failed attempts", Family::default()),
@@ -101,6 +116,10 @@ impl Metrics {
 
     pub fn count_error(&self, class: &'static str) {
         self.errors.get_or_create(&[("class", class)]).inc();
+    }
+
+    pub fn count_swap(&self, purpose: Purpose, ending: Ending) {
+        self.swaps.get_or_create(&swap_labels(purpose, ending)).inc();
     }
 
     pub fn count_registration(&self, result: &'static str) {

@@ -1,7 +1,7 @@
 //! Fleet's real controllers and agent, with the operator in place of its agent management.
 
 use bed::*;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::*;
 
@@ -70,36 +70,13 @@ fn the_oldest_agent_registers_and_checks_in() {
     imports_a_cluster(OLDEST);
 }
 
-/// The least that installs an agent from a token's values.
-fn install_by_hand(bed: &Bed, fleet: &Fleet, namespace: &str, values: &Value) {
-    let (key, labels) = (format!("{namespace}/fleet-agent"), json!({"app": "fleet-agent"}));
-    let downstream = &bed.downstream;
-    downstream.add("Namespace", namespace, json!({}));
-    downstream.add("ServiceAccount", &key, json!({}));
-    downstream.add(
-        "ClusterRoleBinding",
-        namespace,
-        json!({
-            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
-            "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": "fleet-agent"}],
-        }),
-    );
-    downstream.add("Secret", &format!("{key}-bootstrap"), json!({"stringData": values}));
-    let config = json!({"labels": {"tier": "edge"}, "agentTLSMode": "strict"});
-    downstream.add("ConfigMap", &key, json!({"data": {"config": config.to_string()}}));
-    let env = json!([{"name": "NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}]);
-    let pod = json!({"serviceAccountName": "fleet-agent", "containers": [{"name": "fleet-agent", "image": fleet.image(), "env": env}]});
-    let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
-    downstream.add("Deployment", &key, json!({"spec": spec}));
-}
-
 #[test]
 fn an_agent_registers_itself_and_deploys() {
     for version in [NEWEST, BETWEEN] {
         let fleet = Fleet::version(version);
         let bed = fleet.bed(BINARY);
         let (_controllers, _operator, _agents) = (fleet.controllers(&bed), bed.operator(&[]), fleet.agents(&bed));
-        install_by_hand(&bed, &fleet, SYSTEM, &bed.token("join"));
+        bed.install_by_hand(&fleet.image(), SYSTEM, &bed.token("join"));
         let cluster = until("its Cluster appears", || bed.management.list("clusters", "").pop());
         assert_eq!(cluster.text("/metadata/labels/tier"), "edge");
         assert_deploys(&bed, &cluster.key(), SYSTEM);

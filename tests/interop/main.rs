@@ -2,6 +2,7 @@
 
 mod agents;
 mod differential;
+mod edge;
 mod healing;
 mod owners;
 mod policies;

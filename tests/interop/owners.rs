@@ -36,6 +36,9 @@ fn the_former_owners_return_uninstalls_nothing(is_newcomer_fleet: bool) {
     // This is what each return would otherwise do.
     drop(newcomer);
     a.edit("real", json!({"redeployAgentGeneration": 1}));
+    assert!(a.wait_for("real", "WouldUninstall").contains("hello-real (in namespace app-real)"));
+    assert_eq!(a.downstream.get("configmaps", WORKLOAD).uid(), workload.uid());
+    a.annotate("real", "allow-uninstall", json!("true"));
     until("the workload is uninstalled", || !a.downstream.has("configmaps", WORKLOAD));
 }
 

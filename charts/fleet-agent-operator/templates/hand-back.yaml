@@ -20,10 +20,13 @@ rules:
     resources: [leases]
     resourceNames: [fleet-agent-operator, fleet-agentmanagement-lock]
     verbs: [get, patch]
-  # To take our finalizer off.
+  # To take our finalizers and labels off.
   - apiGroups: [fleet.cattle.io]
-    resources: [clusters]
+    resources: [clusters, bundledeployments]
     verbs: [get, list, patch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -45,7 +45,11 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [create, delete]
+    verbs: [create, patch, delete]
+  # For the finalizer that keeps a revoked agent from seeing their deletion.
+  - apiGroups: [fleet.cattle.io]
+    resources: [bundledeployments]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [create, patch, delete]

@@ -136,6 +136,7 @@ pub fn merged(wanted: &Workload, live: &Workload) -> Workload {
     }
     if !differences(wanted, live).template.is_empty() {
         json::set(&mut merged.spec, &["template"], merged_template(wanted, live));
+        merged.raise_min_ready_seconds(wanted.min_ready_seconds());
     }
     patch::with_additions(merged, &patch::additions(wanted))
 }

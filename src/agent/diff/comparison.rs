@@ -25,7 +25,7 @@ use crate::{
         settings::Settings,
         snapshot::{LiveAgent, Snapshot},
         unknown_version::known_version,
-        workload::Workload,
+        workload::{MIN_READY_SECONDS, Workload},
     },
     api::{Kind, Object, ObjectExt, Variant, Write, marks},
     digest::Digest,
@@ -79,7 +79,12 @@ impl<'a> Comparison<'a> {
         let (live, previous) = (snapshot.bundle.as_ref(), Previous::to_record(inputs, snapshot));
         let (agent, objects) =
             (snapshot.agent(&settings.namespace), manifests.with_workload(workload_kind(settings, snapshot)));
-        let objects = bundle::respelt(objects, live);
+        let mut objects = bundle::respelt(objects, live);
+        for object in &mut objects {
+            if let Object::JsonObject(workload) = object {
+                add_lasting_parts(workload, inputs, snapshot);
+            }
+        }
         let mut comparison = Self {
             inputs,
             snapshot,
@@ -148,7 +153,9 @@ impl<'a> Comparison<'a> {
         let is_damage = self.is_damage(false);
         for reason in &mut diff.reasons {
             reason.is_damage |= match reason.field {
-                Field::RedeployAgentGeneration | Field::Part(Part::Bundle | Part::Leftovers) => false,
+                Field::RedeployAgentGeneration | Field::Part(Part::Bundle | Part::Leftovers | Part::CredentialAge) => {
+                    false
+                }
                 Field::Part(Part::Labels) => is_damage && self.inputs.is_settled(),
                 Field::Part(Part::Credential) => self.endpoint_move == EndpointMove::None,
                 _ => is_damage,
@@ -215,5 +222,32 @@ fn workload_kind(settings: &Settings, snapshot: &Snapshot) -> Kind {
     match live.or(snapshot.bundle.as_ref().and_then(LiveBundle::workload)) {
         Some(existing) if settings.version.has(Feature::SplitContainers) => existing.kind,
         _ => render::first_workload_kind(settings),
+    }
+}
+
+/// Adds what comes from no setting. It goes along with a change of the pod template, and then stays.
+fn add_lasting_parts(wanted: &mut Workload, inputs: &Inputs, snapshot: &Snapshot) {
+    let credential = &inputs.sources.credential;
+    let bundled = snapshot.bundle.as_ref().and_then(LiveBundle::workload);
+    let owed = credential.ongoing.as_ref().filter(|ongoing| ongoing.owes_restart()).map(|ongoing| &*ongoing.id);
+    let recorded = credential.record.as_ref().and_then(|record| record.restart.as_deref());
+    // A rollback must not take an older mark along, nor a lost Bundle come back without one.
+    let mark = owed.or(bundled.map_or(recorded, Workload::swap_mark));
+    mark.inspect(|id| wanted.set_swap_mark(id));
+
+    let live = snapshot.agent(&inputs.settings().namespace).workloads().next();
+    let is_changing = match bundled.filter(|_| inputs.sources.bundle_owner.is_some()).or(live) {
+        Some(present) => {
+            let is_marked_anew = owed.is_some() && present.swap_mark() != owed;
+            present.min_ready_seconds() > 0
+                || is_marked_anew
+                || !template::differences(wanted, present).template.is_empty()
+        }
+        // The first Bundle replaces the pod that was installed on the site.
+        None => !snapshot.is_downstream,
+    };
+    // The other strategies stop the old pod first in any case.
+    if is_changing && wanted.kind == Kind::Deployment && !wanted.is_recreate() {
+        wanted.raise_min_ready_seconds(MIN_READY_SECONDS);
     }
 }

@@ -59,6 +59,7 @@ impl Comparison<'_> {
             is_proven: is_rolled_out && is_ready && has_checked_in && is_heard,
             overlap_since: self.newest_pod().filter(|_| agent.workloads().any(|live| pods > live.replicas())),
             is_pending: health::is_pending(agent),
+            available_at: health::available_at(agent).map(|at| self.snapshot.our_time(at)).filter(|at| *at > self.now),
         }
     }
 

@@ -14,13 +14,15 @@ use crate::{
         ownership::other_manager,
         render,
         settings::effective_interval,
-        snapshot::{Access, AgentConfig},
+        snapshot::{Access, Account, AgentConfig},
         state::{self, State, owner_mark},
     },
     api::{Kind, ObjectExt, SecretExt, Write, marks},
     fleet::{duration::GoDuration, hashes, names},
     json,
 };
+
+pub const AGED: &str = "the credential has reached the age of rotateCredentialsAfter";
 
 impl Comparison<'_> {
     pub fn explain_identity(&self, diff: &mut Diff) {
@@ -44,6 +46,17 @@ impl Comparison<'_> {
             let is_left =
                 self.leaves_damage && config.is_repair() && !config.restores_a_vital_part() && !diff.needs_restart();
             diff.reasons.extend(config.reasons.into_iter().filter(|_| !is_left));
+        }
+    }
+
+    /// A rotation that is merely due can wait for an agent that is at rest.
+    pub fn explain_age(&self, diff: &mut Diff) {
+        let Self { inputs, agent, .. } = self;
+        let is_at_rest = diff.reasons.is_empty() && diff.is_well && self.bundle_write.is_none();
+        let is_free = self.endpoint_move == EndpointMove::None && !inputs.is_frozen() && !inputs.sources.is_silent;
+        let account = agent.credential().and_then(|credential| Account::of(&credential.token));
+        if is_at_rest && is_free && account.is_some_and(|it| Some(it.uid) == inputs.sources.credential.aged) {
+            diff.because(Reregister, Part::CredentialAge, AGED);
         }
     }
 
@@ -105,12 +118,13 @@ impl Comparison<'_> {
             }
     }
 
-    /// Either record can be stale or restored, so a generation is served if one of them says so.
+    /// Any record can be stale or restored, so a generation is served if one of them says so.
     fn explain_generation(&self, diff: &mut Diff) {
         let wanted = *self.settings.redeploy_generation;
         // Another Cluster's generations have nothing to do with ours.
         let in_the_state = self.agent.state().generation.filter(|_| self.snapshot.taken_from.is_none());
-        let records = [in_the_state, self.inputs.record.status.agent_deployed_generation];
+        let while_unreachable = self.inputs.sources.credential.record.as_ref().map(|record| record.generation);
+        let records = [in_the_state, self.inputs.record.status.agent_deployed_generation, while_unreachable];
         if let Some(served) = records.into_iter().flatten().next().filter(|_| !records.contains(&Some(wanted))) {
             diff.because(Reregister, Field::RedeployAgentGeneration, format!("{served} -> {wanted}"));
         }

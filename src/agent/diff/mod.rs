@@ -11,6 +11,7 @@ mod moves;
 mod recreation;
 mod result;
 mod support;
+mod swap;
 mod workload;
 
 use jiff::Timestamp;
@@ -23,8 +24,6 @@ pub use self::{
 };
 use super::{
     agent_state::{AgentState, ChangeKind},
-    bundle::LiveBundle,
-    compare::template,
     field::{Field, Part},
     inputs::Inputs,
     previous,
@@ -36,7 +35,7 @@ use crate::api::{Kind, Write};
 pub fn diff(inputs: &Inputs, manifests: &Manifests, snapshot: &Snapshot, now: Timestamp) -> Diff {
     let mut comparison = Comparison::new(inputs, manifests, snapshot, now);
     if !snapshot.is_downstream {
-        return comparison.bundle_alone();
+        return comparison.bundle_and_swap();
     }
     comparison.follow_endpoint_move();
     let whole = comparison.of_all_parts();
@@ -75,6 +74,7 @@ impl Comparison<'_> {
         self.support(&mut diff);
         self.explain_identity(&mut diff);
         let change = self.workload(&mut diff);
+        self.explain_age(&mut diff);
         self.assess_disturbance(&mut diff);
 
         // These depend on the reasons so far: the ConfigMap records the restart that they call for.
@@ -105,20 +105,6 @@ impl Comparison<'_> {
         diff.moves = self.moves(&diff);
         self.name_the_rollback(&mut diff);
         diff.endpoint_wait = self.wait_for_endpoint(&state, &diff);
-        diff
-    }
-
-    /// For an agent that registered itself.
-    fn bundle_alone(&self) -> Diff {
-        let mut diff = Diff { is_working: !self.inputs.sources.is_silent, ..self.evidence() };
-        let bundled = self.snapshot.bundle.as_ref().and_then(LiveBundle::workload);
-        if let Some(bundled) = bundled.filter(|_| self.bundle_write.is_some()) {
-            let wanted = self.wanted_workload();
-            workload::explain(&template::differences(&wanted, bundled), &wanted, bundled, false, &mut diff);
-        }
-        self.write_bundle(&mut diff);
-        diff.would_restart = diff.has(ChangeKind::Rollout);
-        self.name_the_rollback(&mut diff);
         diff
     }
 

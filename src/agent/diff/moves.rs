@@ -62,7 +62,10 @@ fn deadline(inputs: &Inputs, snapshot: &Snapshot, since: Timestamp, now: Timesta
     if inputs.record.report.deployed_reason == MOVE_FAILED {
         return time::after(since, span);
     }
-    let is_pending = health::is_pending(snapshot.agent(&inputs.settings().namespace));
+    let agent = snapshot.agent(&inputs.settings().namespace);
+    // The old pod keeps its Lease until the new one counts as available.
+    let is_pending =
+        health::is_pending(agent) || health::available_at(agent).is_some_and(|at| snapshot.our_time(at) > now);
     let pending_at = if is_pending { Some(now) } else { inputs.record.pending_at };
     inputs.record.absences.after(pending_at.unwrap_or(since).max(since), span)
 }
@@ -87,7 +90,9 @@ impl Comparison<'_> {
     }
 
     fn is_starting_a_move(&self, diff: &Diff) -> bool {
-        diff.reasons.iter().any(|reason| reason.kind == ChangeKind::Reregister && MOVING_FIELDS.contains(&reason.field))
+        let is_a_move = |it: &Reason| it.kind == ChangeKind::Reregister && MOVING_FIELDS.contains(&it.field);
+        // Nobody watches a scheduled rotation, so it gets the same way back.
+        diff.reasons.iter().any(is_a_move) || diff.begins_a_scheduled_rotation()
     }
 
     /// For [`Diff::moves`].
@@ -117,7 +122,12 @@ impl Comparison<'_> {
                     ca: before.ca.clone(),
                     ..Move::default()
                 });
-            state.r#move = under_way.or(fresh).map(|record| Move { to, since, ..record });
+            state.r#move = under_way.or(fresh).map(|record| Move {
+                to,
+                since,
+                is_rotation: diff.begins_a_scheduled_rotation(),
+                ..record
+            });
         } else if self.endpoint_move == EndpointMove::None {
             // A forced redeploy starts the move's time anew.
             state.r#move = under_way.filter(|record| record.to == to).map(|record| Move { since, ..record });
@@ -139,6 +149,9 @@ impl Comparison<'_> {
     }
 
     pub fn wait_for_endpoint(&self, state: &State, diff: &Diff) -> Option<AgentState> {
+        let is_rotation = state.r#move.as_ref().is_some_and(|record| record.is_rotation);
+        let trying =
+            |until| Some(if is_rotation { AgentState::Rotating { until } } else { AgentState::Moving { until } });
         match self.endpoint_move {
             EndpointMove::Returning | EndpointMove::Returned => Some(AgentState::RolledBack),
             progress
@@ -146,11 +159,10 @@ impl Comparison<'_> {
                     && (self.is_starting_a_move(diff)
                         || (progress == EndpointMove::None && diff.has(ChangeKind::Reregister))) =>
             {
-                let until = time::after(self.now, self.inputs.sources.move_deadline);
-                Some(AgentState::Moving { until })
+                trying(time::after(self.now, self.inputs.sources.move_deadline))
             }
             EndpointMove::Trying { until } if diff.has(ChangeKind::Reregister) || !self.has_checked_in() => {
-                Some(AgentState::Moving { until })
+                trying(until)
             }
             EndpointMove::Failed => Some(AgentState::MoveFailed),
             EndpointMove::Trying { .. } | EndpointMove::None => None,

@@ -9,6 +9,7 @@ use crate::{
     },
     api::{Object, Write},
     digest::Digest,
+    swap::machine::Action,
 };
 
 /// Writes are sent in this order.
@@ -45,6 +46,12 @@ pub struct Diff {
     pub wait: Option<AgentState>,
     /// The same, if only the agent's arrival on a new management endpoint is missing.
     pub endpoint_wait: Option<AgentState>,
+    /// The same for a swap that changes no setting.
+    pub swap_wait: Option<AgentState>,
+    /// The next step of a swap, which no hold stops.
+    pub swap_action: Option<Action>,
+    /// The change entered the history when its swap began.
+    pub is_in_history: bool,
     /// The damage that is left out, because repairs are off.
     pub unrepaired: ChangeKind,
     pub health: ObservedHealth,
@@ -130,6 +137,10 @@ impl Diff {
 
     pub fn is_forced(&self) -> bool {
         self.reasons.iter().any(|reason| reason.field == Field::RedeployAgentGeneration)
+    }
+
+    pub fn begins_a_scheduled_rotation(&self) -> bool {
+        !self.is_in_history && self.main_reason().is_some_and(|reason| reason.field == Part::CredentialAge.into())
     }
 
     /// Whether it only takes back a change that has not worked, which nothing holds.

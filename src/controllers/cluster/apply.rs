@@ -37,6 +37,11 @@ impl Reconciler<'_> {
         if self.context.options.is_observing {
             return Ok(self.only_log(inputs, diff, plan.outcome, now));
         }
+        if let Some(action) = &diff.swap_action
+            && !self.advance_swap(inputs, snapshot, action).await?
+        {
+            plan.outcome.awaits_token = true;
+        }
         if plan.needs_token {
             let values = self.import_token_values().await;
             // Our own new token is no reason for another check.
@@ -70,9 +75,9 @@ impl Reconciler<'_> {
         Ok(plan.outcome)
     }
 
-    /// Returns the object as it was stored. Only the Bundle is on the management cluster.
+    /// Returns the object as it was stored. Fleet's kinds are on the management cluster.
     pub async fn send(&self, write: &Write) -> Result<Value, Failure> {
-        let Some(downstream) = self.downstream.as_ref().filter(|_| write.id.kind != Kind::Bundle) else {
+        let Some(downstream) = self.downstream.as_ref().filter(|_| !write.id.kind.is_fleets()) else {
             return Ok(self.context.send(write).await?);
         };
         tracing::debug!("downstream: {write}");
@@ -118,6 +123,9 @@ impl Reconciler<'_> {
     /// A change enters the history with its first write, and once only, however many checks it takes.
     fn record_change(&mut self, inputs: &mut Inputs, diff: &Diff, outcome: &Outcome, now: Timestamp) {
         let (Some(reason), restarts) = (diff.main_reason(), diff.kind() >= ChangeKind::Restart) else { return };
+        if diff.is_in_history {
+            return;
+        }
         // A rollback is news of its own, though it is part of the same change.
         let writes_it_back =
             inputs.is_being_returned() && (diff.bundle.is_some() || inputs.sources.bundle_owner.is_none());

@@ -54,7 +54,7 @@ impl Forecast {
 
     fn of(diff: &Diff, state: AgentState, described: &[Described]) -> Self {
         let writes = diff.ordered_writes().into_iter().map(|write| PlannedWrite {
-            cluster: if write.id.kind == Kind::Bundle { "management" } else { "downstream" },
+            cluster: if write.id.kind.is_fleets() { "management" } else { "downstream" },
             verb: write.verb_name(),
             kind: write.id.kind.name(),
             name: write.id.key.to_string(),
@@ -72,6 +72,9 @@ impl Forecast {
 /// What the operator would do, or with `hands_back` what Fleet would if it resumed.
 pub async fn forecast(context: &Context, cluster: Arc<Cluster>, hands_back: bool) -> Forecast {
     let (namespace, name) = (cluster.namespace().to_owned(), cluster.name().to_owned());
+    if cluster.is_shut_out() && !hands_back {
+        return Forecast { namespace, name, ..Forecast::of(&Diff::default(), AgentState::UpToDate, &[]) };
+    }
     let has_agent = !cluster.is_skipped() && !bootstrap::has_disabled_agent(context, &cluster.key);
     let mut reconciler = Reconciler::new(context, cluster);
     let of_diff = |diff: Diff| Forecast::of(&diff, AgentState::UpToDate, &[]);

@@ -2,10 +2,12 @@
 
 mod apply;
 mod clocks;
+mod credential;
 mod downstream;
 pub mod forecast;
 mod import_token;
 mod lifecycle;
+mod newcomer;
 mod observe;
 mod owner;
 mod reader;
@@ -13,7 +15,10 @@ mod reconciler;
 mod removal;
 mod report;
 mod resolve;
+mod revocation;
 mod secret;
+mod self_removal;
+mod swap;
 
 use std::{
     sync::Arc,
@@ -48,6 +53,7 @@ impl Reconciler<'_> {
     async fn manage(&mut self) -> Result<Option<Duration>, Failure> {
         let began = Timestamp::now();
         let mut inputs = self.resolve(began).await?; // 1
+        self.keep_record(&inputs).await?;
         if self.is_check_due(&inputs, Instant::now()) {
             let checked = self.check(&mut inputs).await;
             self.remember(&mut inputs, checked).map_err(Failure::Transient)?;
@@ -56,18 +62,22 @@ impl Reconciler<'_> {
     }
 
     async fn check(&mut self, inputs: &mut Inputs) -> Result<Outcome, Failure> {
+        self.drop_swap_once_imported(inputs).await?;
         let mut manifests = render(inputs.settings()); // 2
         let snapshot = self.observe(inputs, &mut manifests).await?; // 3
         let now = Timestamp::now();
         let diff = diff(inputs, &manifests, &snapshot, now); // 4
-        let hold = gate(inputs, &diff, self.repair_budget().as_deref_mut(), now); // 5
+        let hold = gate(inputs, &diff, self.budgets().as_deref_mut(), now); // 5
         let plan = plan(inputs, &snapshot, &diff, hold); // 6
         self.apply(inputs, &snapshot, &diff, plan, now).await // 7
     }
 
     /// Gives the Cluster what it needs on the management cluster, and then an agent, if it is to have one of ours.
     async fn run(&mut self) -> Requeue {
-        self.keep_finalizer().await?;
+        self.keep_finalizers().await?;
+        if self.cluster.is_shut_out() {
+            return self.run_shut_out().await;
+        }
         if bootstrap::is_about_to_write(self.context, &self.cluster.key) {
             return Ok(None);
         }
@@ -76,6 +86,8 @@ impl Reconciler<'_> {
         }
         let managed = async {
             self.ensure_namespace().await?;
+            self.end_revocation().await?;
+            self.keep_namespace().await?;
             self.ensure_client_id().await?;
             self.manage().await
         };
@@ -110,6 +122,8 @@ impl Reconciler<'_> {
     async fn run_without_agent(&mut self) -> Requeue {
         let state = if self.cluster.is_skipped() { AgentState::Skipped } else { AgentState::Disabled };
         let removed = async {
+            self.hold_deployments(false).await?;
+            self.keep_namespace().await?;
             if state == AgentState::Disabled {
                 self.ensure_namespace().await?;
             }

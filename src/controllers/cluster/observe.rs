@@ -57,6 +57,7 @@ impl Reconciler<'_> {
 
         self.memory.site = snapshot.object(&Kind::Namespace.named("", &namespace)).map(|found| Digest::of(found.uid()));
         snapshot.taken_from = self.check_owner(inputs, &snapshot).await?;
+        self.check_same_site(inputs, &snapshot)?;
         if inputs.settings().url.is_empty() || inputs.settings().url.source == Source::Deployed {
             self.hold_endpoint(inputs, &snapshot)?;
         }
@@ -73,6 +74,7 @@ impl Reconciler<'_> {
         if let Some(previous) = previous.filter(|_| diff::may_roll_back(inputs, &snapshot, Timestamp::now())) {
             snapshot.is_previous_dead = self.is_dead(inputs, &previous).await?;
         }
+        self.check_releases(inputs, &snapshot, &downstream).await?;
         choose_interim(inputs, manifests, &snapshot);
         if let Some(write) = diff::admission_dry_run(inputs, manifests, &snapshot, Timestamp::now()) {
             let admitted = downstream.client.dry_run(&write).await;

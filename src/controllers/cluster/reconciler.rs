@@ -11,10 +11,11 @@ use crate::{
     agent::{
         agent_state::AgentState,
         check::Check,
-        gate::RepairBudget,
+        gate::Budgets,
         inputs::{Doubt, Inputs},
         plan::Outcome,
         report::report,
+        swapping,
     },
     api::{Cluster, ObjectExt, Write, fleet_agent::READY},
     controllers::{
@@ -98,9 +99,9 @@ impl<'a> Reconciler<'a> {
         Ok(())
     }
 
-    /// An observer makes no repair, so it books none.
-    pub fn repair_budget(&self) -> Option<MutexGuard<'_, RepairBudget>> {
-        (!self.context.options.is_observing).then(|| self.context.repair_budget.lock())
+    /// An observer makes no change, so it books none.
+    pub fn budgets(&self) -> Option<MutexGuard<'_, Budgets>> {
+        (!self.context.options.is_observing).then(|| self.context.budgets.lock())
     }
 
     pub fn is_check_due(&mut self, inputs: &Inputs, instant: Instant) -> bool {
@@ -111,6 +112,9 @@ impl<'a> Reconciler<'a> {
             && record.has_credential_in_use
             && sources.bundle.is_some_and(|(_, is_deleting)| !is_deleting)
             && !(sources.is_silent || inputs.turn().is_some())
+            && sources.credential.aged.is_none()
+            && sources.credential.ongoing.is_none()
+            && swapping::wanted(inputs, Timestamp::MIN).is_none()
             && report(inputs, &Outcome::up_to_date()).is_detailed_in(&record.report)
         {
             self.memory.last_check = Some(Check::assumed(inputs, instant));
@@ -133,7 +137,7 @@ impl<'a> Reconciler<'a> {
         if let Some((heard_at, about)) = inputs.heard_at.zip(outcome.health.overlap_since) {
             self.memory.doubt = Some(Box::new(Doubt { heard_at, about }));
         }
-        if outcome.health.is_pending {
+        if outcome.health.is_pending || outcome.health.available_at.is_some() {
             self.memory.pending_at = Some(Timestamp::now());
         }
         if let AgentState::Failed(problem) = &outcome.state {

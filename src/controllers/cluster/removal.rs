@@ -1,23 +1,28 @@
-//! Removes agents. With `removeAgentOnDelete`, a finalizer keeps a deleted Cluster until its agent is gone, or a
+//! Removes agents. If a policy asks for that, a finalizer keeps a deleted Cluster until its agent is gone, or a
 //! deadline has passed.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
+use strum::IntoEnumIterator as _;
 
 use super::{reader::Reader, reconciler::Reconciler};
 use crate::{
     agent::{
-        agent_state::ChangeKind,
+        agent_state::{AgentState, ChangeKind},
         diff::{self, Diff, Phase},
         field::Part,
         inputs::Inputs,
         ownership::{self, Ownership},
     },
-    api::{Cluster, ObjectExt, Write},
-    controllers::error::{Failure, Requeue, set_aside},
+    api::{Cluster, Key, Kind, ObjectExt, Write, finalizer::Finalizer},
+    controllers::{
+        error::{Failure, Requeue, set_aside},
+        finalizers,
+    },
     fleet::names,
     kubernetes::RequestError,
+    policy::Rules,
     problem::{Cause, Problem},
     telemetry::events::Severity,
     time,
@@ -27,52 +32,107 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const RETRY: Duration = Duration::from_secs(10);
 
 impl Reconciler<'_> {
-    async fn set_finalizer(&mut self, is_wanted: bool) -> Result<(), RequestError> {
-        match self.cluster.set_finalizer(is_wanted).filter(|_| !self.context.options.is_observing) {
+    async fn set_finalizers(&mut self, is_wanted: impl Fn(Finalizer) -> bool) -> Result<(), RequestError> {
+        match Finalizer::set(&*self.cluster, is_wanted).filter(|_| !self.context.options.is_observing) {
             Some(write) => self.update_cluster(&write).await,
             None => Ok(()),
         }
     }
 
-    /// Gives the Cluster the finalizer that its policy calls for.
-    pub async fn keep_finalizer(&mut self) -> Result<(), RequestError> {
-        let Ok(policies) = self.context.policies(&self.cluster).checked() else { return Ok(()) };
-        let is_ours = self.cluster.is_imported() && !self.cluster.is_skipped();
-        self.set_finalizer(is_ours && policies.rule(|rules| rules.removes_agent) == Some(true)).await
+    /// Gives the Cluster the finalizers that its policy and a revocation call for.
+    pub async fn keep_finalizers(&mut self) -> Result<(), RequestError> {
+        let (cluster, may_be_watching) = (self.cluster.clone(), self.may_be_watching());
+        let policies = self.context.policies(&cluster).checked().ok();
+        let by_policy = |finalizer: Finalizer, applies: bool, rule: fn(&Rules) -> Option<bool>| match &policies {
+            Some(policies) => applies && !cluster.is_skipped() && policies.rule(rule) == Some(true),
+            None => finalizer.is_on(&*cluster),
+        };
+        let can_be_asked = !cluster.is_imported() && !cluster.is_shut_out();
+        self.set_finalizers(|it| match it {
+            Finalizer::RemoveAgent => by_policy(it, cluster.is_imported(), |rules| rules.removes_agent),
+            Finalizer::RemoveSelfRegistered => by_policy(it, can_be_asked, |rules| rules.removes_self_registered),
+            Finalizer::Revocation => may_be_watching,
+        })
+        .await
+    }
+
+    /// Keeps Fleet from deleting the namespace of a Cluster whose agent is to remove itself.
+    pub async fn keep_namespace(&self) -> Result<(), RequestError> {
+        let is_wanted = Finalizer::RemoveSelfRegistered.is_on(&*self.cluster);
+        self.set_namespace_kept(is_wanted).await
+    }
+
+    async fn set_namespace_kept(&self, is_wanted: bool) -> Result<(), RequestError> {
+        let (context, key) = (self.context, Key::global(&self.cluster_namespace()));
+        let differing = context.caches.namespaces.get(&key).filter(|namespace| namespace.is_kept != is_wanted);
+        if let Some(namespace) = differing.filter(|_| !context.options.is_observing) {
+            context
+                .send(&finalizers::keep_namespace(Kind::Namespace.id(&key).with_uid(&namespace.uid), is_wanted))
+                .await?;
+        }
+        Ok(())
     }
 
     pub async fn finalize(&mut self) -> Requeue {
         self.context.forget_agent(&self.cluster.key);
-        let (context, is_ours) = (self.context, self.cluster.has_our_finalizer() && !self.context.options.is_observing);
+        let is_ours = Finalizer::iter().any(|it| it.is_on(&*self.cluster)) && !self.context.options.is_observing;
         let Some(deleted) = self.cluster.deleted().filter(|_| is_ours) else { return Ok(None) };
-        let policies = context.policies(&self.cluster).checked().unwrap_or_default();
+        let policies = self.context.policies(&self.cluster).checked().unwrap_or_default();
         let deadline = time::after(deleted, policies.rule(|rules| rules.removal_timeout).unwrap_or(DEFAULT_TIMEOUT));
-        // The policy may go with its workspace, so only an explicit false calls the removal off.
-        if policies.rule(|rules| rules.removes_agent) != Some(false) {
-            let (severity, reason, message) =
-                match (set_aside(self.remove().await)?, time::until(deadline, Timestamp::now())) {
-                    (Ok(()), _) => (Severity::Normal, "AgentRemoved", "The agent is removed.".to_owned()),
-                    (Err(problem), _) if problem.cause == Cause::Conflict => {
-                        (Severity::Normal, "AgentLeftBehind", format!("The agent is left as it is. {problem}"))
-                    }
-                    (Err(problem), Some(left)) if is_worth_waiting(problem.cause) => {
-                        tracing::warn!(reason = problem.cause.name(), "cannot remove the agent yet: {problem}");
-                        let message = format!("The agent cannot be removed yet. {problem}");
-                        // The deadline must be kept, whatever becomes of the report.
-                        let _ = self.report_failure(Problem { message, ..problem }).await;
-                        return Ok(Some(left.min(RETRY)));
-                    }
-                    (Err(problem), _) => (
-                        Severity::Warning,
-                        "AgentLeftBehind",
-                        format!("The agent could not be removed, so remove it by hand. {problem}"),
-                    ),
-                };
-            context.announce(self.cluster.reference(), severity, reason, &message).await;
+        // The policy may go with its workspace, so only an explicit false calls a removal off.
+        let is_due = |it: Finalizer, cluster: &Cluster, rule: fn(&Rules) -> Option<bool>| {
+            it.is_on(cluster) && policies.rule(rule) != Some(false)
+        };
+        if is_due(Finalizer::RemoveAgent, &self.cluster, |rules| rules.removes_agent)
+            && let Some(retry) = self.remove_imported(deadline).await?
+        {
+            return Ok(Some(retry));
         }
+        if is_due(Finalizer::RemoveSelfRegistered, &self.cluster, |rules| rules.removes_self_registered)
+            && !self.cluster.is_shut_out()
+            && let Some(retry) = self.have_it_remove_itself(deadline).await?
+        {
+            return Ok(Some(retry));
+        }
+        if self.cluster.is_shut_out() {
+            let state = set_aside(self.shut_out().await)?.unwrap_or_else(AgentState::Failed);
+            if self.may_be_watching() {
+                self.set_finalizers(|it| it != Finalizer::RemoveAgent).await?;
+                let _ = self.report_state(state).await;
+                return Ok(Some(self.until_watches_end()));
+            }
+        }
+        self.hold_deployments(false).await?;
+        self.set_namespace_kept(false).await?;
+        self.set_finalizers(|_| false).await.map(|()| None)
+    }
+
+    /// Returns when to try again, if the agent is not gone and there is still hope.
+    async fn remove_imported(&mut self, deadline: Timestamp) -> Requeue {
+        let context = self.context;
+        let (severity, reason, message) =
+            match (set_aside(self.remove().await)?, time::until(deadline, Timestamp::now())) {
+                (Ok(()), _) => (Severity::Normal, "AgentRemoved", "The agent is removed.".to_owned()),
+                (Err(problem), _) if problem.cause == Cause::Conflict => {
+                    (Severity::Normal, "AgentLeftBehind", format!("The agent is left as it is. {problem}"))
+                }
+                (Err(problem), Some(left)) if is_worth_waiting(problem.cause) => {
+                    tracing::warn!(reason = problem.cause.name(), "cannot remove the agent yet: {problem}");
+                    let message = format!("The agent cannot be removed yet. {problem}");
+                    // The deadline must be kept, whatever becomes of the report.
+                    let _ = self.report_failure(Problem { message, ..problem }).await;
+                    return Ok(Some(left.min(RETRY)));
+                }
+                (Err(problem), _) => (
+                    Severity::Warning,
+                    "AgentLeftBehind",
+                    format!("The agent could not be removed, so remove it by hand. {problem}"),
+                ),
+            };
+        context.announce(self.cluster.reference(), severity, reason, &message).await;
         // The agent may have checked in meanwhile, and a conflict now would repeat the Event.
         self.cluster = context.client.get::<Cluster>(&self.cluster.key).await?.map_or(self.cluster.clone(), Into::into);
-        self.set_finalizer(false).await.map(|()| None)
+        Ok(None)
     }
 
     async fn remove(&mut self) -> Result<(), Failure> {

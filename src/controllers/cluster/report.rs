@@ -17,6 +17,7 @@ use crate::{
         inputs::Inputs,
         plan::Outcome,
         report::{self, Report},
+        swapping,
     },
     api::{
         JsonObject, Kind, ObjectExt, Write,
@@ -57,7 +58,7 @@ impl Reconciler<'_> {
         }
 
         let report = report::report(inputs, outcome);
-        let has_failed_to_move = matches!(outcome.state, AgentState::RolledBack | AgentState::MoveFailed);
+        let has_failed_to_move = outcome.has_failed_to_move && settings.is_imported;
         let failed_move =
             has_failed_to_move.then(|| Problem { cause: Cause::Rejected, message: outcome.state.message() });
         let progress = match outcome.state.problem() {
@@ -78,6 +79,9 @@ impl Reconciler<'_> {
             version: Some(*settings.version),
             pending: (outcome.pending != ChangeKind::None).then(|| outcome.pending.name()),
             sources: inputs.desired.described.iter().map(|it| (it.field.name(), it.source.name())).collect(),
+            step: inputs.sources.credential.ongoing.as_ref().map(|ongoing| ongoing.swap.step),
+            obstacle: swapping::obstacle(inputs).map(Into::into),
+            issued_at: inputs.record.credential.as_ref().map(|credential| credential.issued_at),
             ..AgentLabels::default()
         };
         self.publish(progress, &report, labels).await?;
@@ -86,7 +90,9 @@ impl Reconciler<'_> {
         let times = [inputs.silent_at(), self.end_of_work(), self.end_of_soak(&inputs.record.report), self.secret_due];
         let of_holds =
             [inputs.overdue_at(), inputs.record.open_until].into_iter().filter(|_| outcome.state.is_waiting());
-        let coming = times.into_iter().chain(of_holds).flatten().filter(|time| *time > began);
+        let swap = inputs.sources.credential.ongoing.as_ref().map(|it| super::credential::overdue_at(&it.swap, inputs));
+        let of_credential = [swap, inputs.record.credential.as_ref().and_then(|it| it.rotate_at)];
+        let coming = times.into_iter().chain(of_holds).chain(of_credential).flatten().filter(|time| *time > began);
         let delays = coming.map(|time| time::until(time, Timestamp::now()).unwrap_or_default());
         Ok(delays.chain(check.due.map(|due| due.saturating_duration_since(Instant::now()))).min())
     }
@@ -118,13 +124,14 @@ impl Reconciler<'_> {
         self.report_state(AgentState::Failed(self.context.failures.steady(&self.cluster.id(), problem))).await
     }
 
-    async fn report_state(&mut self, state: AgentState) -> Result<(), RequestError> {
+    pub async fn report_state(&mut self, state: AgentState) -> Result<(), RequestError> {
         let (cluster, now) = (self.cluster.clone(), Timestamp::now());
         let period = self.memory.checkin_period.unwrap_or(health::DEFAULT_CHECK_IN_PERIOD);
         let absences = if self.is_without_excuse() { Absences::default() } else { self.context.absences(now) };
         let is_silent = cluster.check_in.map(|it| absences.after(it.heard_at, health::patience(period)) <= now);
         let health = state.problem().map(|_| health::assess(&Default::default(), false, is_silent));
-        let report = Report { state, health, ..Report::default() };
+        let credential = matches!(state, AgentState::Revoked { .. } | AgentState::Moved).then_some(None);
+        let report = Report { state, health, credential, ..Report::default() };
         let progress = match report.state.problem() {
             Some(problem) if self.namespace.is_none() && !cluster.is_deleting() => {
                 Progress { processed: Some(problem), ..Progress::failed(&cluster, problem, false) }
@@ -223,12 +230,16 @@ impl Reconciler<'_> {
             known.as_deref().filter(|it| self.memory.unreported.is_empty() && report.is_detailed_in(it))
         {
             let conditions = conditions(known);
-            if known.conditions == summary::conditions_digest(&conditions) {
+            let has_its_credential = report.has_its_credential_in(known);
+            if known.conditions == summary::conditions_digest(&conditions) && has_its_credential {
                 return Ok(());
             }
-            // The usual news is of health alone, and needs no read. If the cache is behind, a read puts that right.
+            // The usual news is of health and the credential alone, and needs no read. If the cache is behind, a read puts that right.
             if known.deployed_reason == UP_TO_DATE && report.state == AgentState::UpToDate && !report.is_unhealthy() {
-                let status = json!({"conditions": conditions, "observedGeneration": cluster.generation()});
+                let mut status = json!({"conditions": conditions, "observedGeneration": cluster.generation()});
+                if !has_its_credential {
+                    status["credential"] = json!(report.credential);
+                }
                 let write = Write::patch_status(Kind::FleetAgent.id(&cluster.key).with_uid(&known.uid), status);
                 match context.send(&write.at(revision)).await {
                     Err(error) if error.is_stale_view() => {}

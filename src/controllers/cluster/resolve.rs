@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::reconciler::Reconciler;
 use crate::{
     agent::{
-        agent_state::{APPLYING, Hold, MOVING},
+        agent_state::{APPLYING, Hold, MOVING, ROTATING},
         cluster_status,
         health::Health,
         inputs::{Desired, Doubt, Inputs, Pacing, Record, Sources},
@@ -17,10 +17,11 @@ use crate::{
         settings::{Settings, Source},
         unknown_version::{KnownImage, known_version},
     },
-    api::{Key, ObjectExt, fleet_agent::Phase, summary::FleetAgentSummary},
+    api::{Key, ObjectExt, cluster::ALLOW_UNINSTALL_ANNOTATION, fleet_agent::Phase, summary::FleetAgentSummary},
     controllers::{context::Fleet, error::Failure, known_image},
     digest::Digest,
     policy::{PolicySet, window::Opening},
+    problem::Cause,
     time,
 };
 
@@ -58,7 +59,8 @@ impl Reconciler<'_> {
         let pull_secrets = self.pull_secrets(&settings).await?;
         let desired = Desired::new(settings, pull_secrets, server);
         let opening = policies.rule(|rules| rules.windows.as_ref()).map_or(Opening::Always, |it| Opening::of(it, now));
-        let record = self.record(report, &desired, opening, now);
+        let record =
+            Record { credential: self.credential_in_use(&policies), ..self.record(report, &desired, opening, now) };
         let mut inputs = Inputs {
             sources: self.sources(&fleet, &desired.settings, &record),
             pacing: self.pacing(&fleet, &policies, &desired, &record, opening, now),
@@ -70,6 +72,7 @@ impl Reconciler<'_> {
         let stage = policies.rule(|rules| Some(rules.pace.as_ref()?.stage_of(cluster.labels()))).unwrap_or_default();
         inputs.pacing.set_turn(&inputs.desired, inputs.record.report.turn.as_deref(), stage);
         inputs.judge_silence(now);
+        inputs.sources.credential = self.credential_sources(&fleet, &inputs, now);
         self.memory.silent_after = inputs.heard_at.filter(|_| inputs.sources.is_silent);
         self.memory.checkin_period = Some(inputs.checkin_period());
         Ok(inputs)
@@ -104,7 +107,8 @@ impl Reconciler<'_> {
         let has_credential_in_use = requests.iter().any(|request| caches.used_since(request, &namespace).is_some());
         memory.credentials_lost += u32::from(memory.has_credential_in_use && !has_credential_in_use);
         memory.has_credential_in_use = has_credential_in_use;
-        let was_interrupted = memory.last_check.is_none() && [APPLYING, MOVING].contains(&&*report.deployed_reason);
+        let was_interrupted =
+            memory.last_check.is_none() && [APPLYING, MOVING, ROTATING].contains(&&*report.deployed_reason);
         let work_deadline = match memory.last_check.as_ref().and_then(|check| check.outcome.state.hold()) {
             Some(Hold::WorkInProgress { until }) => Some(until),
             _ => report.work_deadline,
@@ -136,6 +140,7 @@ impl Reconciler<'_> {
             registration: requests.iter().rfind(|request| request.is_granted).map(|request| Digest::of(&*request.uid)),
             has_requests: !requests.is_empty(),
             has_credential_in_use,
+            credential: None,
             is_applying: caches.agent_deployment(cluster).is_some_and(|it| it.is_applying || !it.is_ready),
             report,
         }
@@ -161,6 +166,12 @@ impl Reconciler<'_> {
             credentials_lost: memory.credentials_lost,
             stray_namespace: (!["", &settings.namespace].contains(&&**checks_in_from)).then(|| checks_in_from.clone()),
             rival: self.rival_state(),
+            credential: Default::default(),
+            may_uninstall: cluster.annotation(ALLOW_UNINSTALL_ANNOTATION) == Some("true"),
+            offered: match record.report.deployed_reason == Cause::WouldUninstall.name() {
+                true => caches.bundle_deployments.in_namespace(&self.cluster_namespace()).len(),
+                false => 0,
+            },
         }
     }
 
@@ -177,7 +188,7 @@ impl Reconciler<'_> {
         let (caches, options) = (&context.caches, &context.options);
         let own = caches.agent_deployment(cluster);
         let deployments = caches.bundle_deployments.in_namespace(&caches.namespace_of(cluster));
-        let applying = deployments.iter().filter(|deployment| deployment.is_applying).count();
+        let applying = deployments.iter().filter(|it| it.is_applying && !it.is_errand).count();
         // A command has not watched the work, so it takes the operator's word that it goes on.
         let is_pausing = self.end_of_work() > Some(now)
             || (options.is_observing && record.work_deadline.is_some() && self.memory.last_check.is_none());

@@ -30,6 +30,7 @@ use crate::{
         objects,
         retirement::{self, Attempt},
     },
+    swap,
     telemetry::events::Severity,
 };
 
@@ -50,7 +51,7 @@ pub async fn reconcile(client: Key, context: Arc<Context>) -> Requeue {
 async fn serve(client: &Key, context: &Context, refusal: &mut Option<Problem>) -> Requeue {
     let requests = context.caches.requests_of_client(client);
     let cluster = context.caches.cluster_of_client(client);
-    if cluster.as_ref().is_some_and(|cluster| cluster.is_skipped()) {
+    if revoke(context, &requests).await? || cluster.as_ref().is_some_and(|cluster| cluster.is_skipped()) {
         return Ok(None);
     }
     let namespace = cluster.as_ref().map(|cluster| context.caches.namespace_of(cluster)).unwrap_or_default();
@@ -93,6 +94,7 @@ async fn serve(client: &Key, context: &Context, refusal: &mut Option<Problem>) -
     if let Some(cluster) = requests.cluster {
         let attempt = |(request, _): &(&Arc<Registration>, _)| Attempt {
             is_granted: request.is_granted,
+            is_issued: request.is_issued,
             used: context.caches.used_since(request, &requests.namespace),
         };
         let attempts: Vec<Attempt> = admitted.iter().map(attempt).collect();
@@ -109,6 +111,23 @@ async fn serve(client: &Key, context: &Context, refusal: &mut Option<Problem>) -
         }
     }
     Ok(wake_ups.into_iter().min())
+}
+
+/// Deletes the credentials of Clusters that are shut out. Returns whether there were any.
+async fn revoke(context: &Context, requests: &[Arc<Registration>]) -> Result<bool, RequestError> {
+    let (caches, mut has_revoked) = (&context.caches, false);
+    for request in requests {
+        let served = request.cluster.as_ref().and_then(|key| caches.clusters.get(key));
+        let Some(cluster) = served.or_else(|| caches.cluster_of_client(&request.client())) else { continue };
+        let namespace = caches.namespace_of(&cluster);
+        if cluster.is_shut_out() && (caches.has_account(request, &namespace) || request.cluster.is_some()) {
+            for write in caches.revocation_of(request, &namespace) {
+                context.send(&write).await?;
+            }
+            has_revoked = true;
+        }
+    }
+    Ok(has_revoked)
 }
 
 struct Requests<'a> {
@@ -168,7 +187,10 @@ impl Requests<'_> {
     fn tokens_for(&self, request: &Registration) -> Vec<Arc<Token>> {
         let tokens = &self.context.caches.tokens;
         let mut found = match self.cluster.filter(|cluster| cluster.is_imported()) {
-            Some(imported) => tokens.get(&imported.import_token()).into_iter().collect(),
+            Some(imported) => {
+                let own = [imported.import_token(), swap::objects::token_key(&imported.key)];
+                own.iter().filter_map(|key| tokens.get(key)).collect()
+            }
             None if request.token.is_empty() => tokens.in_namespace(request.key.namespace()),
             None => tokens.get(&request.key.sibling(&request.token)).into_iter().collect(),
         };
@@ -193,10 +215,7 @@ impl Requests<'_> {
         let Admission { readers, binds_to } = self.admit(request)?;
         let write = match (self.cluster, binds_to) {
             (Some(_), None) => return Ok(Some(readers)),
-            (Some(cluster), Some(token)) => {
-                let binding = json!({"metadata": {"annotations": {keys::REGISTERED_TOKEN: token}}});
-                Write::patch(cluster.reference(), binding).at(cluster.revision())
-            }
+            (Some(cluster), Some(token)) => cluster.annotate(json!({keys::REGISTERED_TOKEN: token})),
             (None, _) => self.new_cluster(request)?,
         };
         self.context.send(&write).await?;

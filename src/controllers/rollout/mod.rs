@@ -28,7 +28,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(3);
 pub async fn reconcile(context: Arc<Context>) -> Requeue {
     let (caches, now) = (&context.caches, Timestamp::now());
     // Turns store whole seconds.
-    let (absences, now) = (context.absences(now), Timestamp::from_second(now.as_second()).unwrap_or_default());
+    let (absences, now) = (context.absences(now), time::whole_seconds(now));
     let policies = caches.policies.values();
     let (pacers, rollouts): (Vec<&Key>, Vec<Rollout>) =
         policies.iter().filter_map(|policy| Some((&policy.key, rollout_of(policy)?))).unzip();

@@ -210,11 +210,15 @@ impl Api {
     /// Creates the object, or merges it into the one that exists.
     #[track_caller]
     pub fn apply(&self, object: Value) -> Value {
+        self.try_apply(object).unwrap()
+    }
+
+    pub fn try_apply(&self, object: Value) -> Result<Value, Refusal> {
         match self.try_create(object.clone()) {
             Err(Refusal { status: 409, .. }) => {
-                self.patch(&resource_of(object.text("/kind")), &object.key(), object.clone())
+                self.try_patch(&resource_of(object.text("/kind")), &object.key(), object.clone())
             }
-            result => result.unwrap(),
+            result => result,
         }
     }
 

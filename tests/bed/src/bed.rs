@@ -47,13 +47,17 @@ fn operators_may(role: &str) -> Value {
     })
 }
 
-/// The rights that the chart gives the operator, so that every test checks that they suffice.
-pub fn chart_rights() -> Vec<Value> {
+pub(crate) fn chart_objects(template: &str) -> Vec<Value> {
     let mut helm = tool("helm4");
     helm.arg("template")
         .arg(project_file("charts/fleet-agent-operator"))
-        .args(["--set=image.repository=any,mode=takeover", "--show-only=templates/rbac.yaml"]);
-    let objects = documents(&String::from_utf8(helm.output().unwrap().stdout).unwrap());
+        .args(["--set=image.repository=any,mode=takeover", &format!("--show-only=templates/{template}.yaml")]);
+    documents(&String::from_utf8(helm.output().unwrap().stdout).unwrap())
+}
+
+/// The rights that the chart gives the operator, so that every test checks that they suffice.
+pub fn chart_rights() -> Vec<Value> {
+    let objects = chart_objects("rbac");
     let rules: Vec<&Value> = objects.iter().flat_map(|object| object.items("/rules")).collect();
     vec![json!({"kind": "ClusterRole", "metadata": {"name": "chart"}, "rules": rules}), operators_may("chart")]
 }

@@ -116,7 +116,7 @@ impl Fleet {
         Kubelet::running(
             &bed.downstream,
             Box::new(move |pod| {
-                if !pod.namespace().starts_with("real") && ![SYSTEM, LOCAL_AGENT].contains(&pod.namespace()) {
+                if !["real", SYSTEM, LOCAL_AGENT].iter().any(|start| pod.namespace().starts_with(start)) {
                     return Kubelet::simulate(&plane, pod);
                 }
                 let fleet = fleets.iter().find(|fleet| fleet.image() == pod.text("/spec/containers/0/image"));

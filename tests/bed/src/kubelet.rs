@@ -1,8 +1,8 @@
 //! Stands in for a kubelet: it runs an agent for each agent pod, for as long as the Pod object exists.
 //!
 //! Like the real one, the simulated agent reads its ConfigMap and Secrets only when it starts. An image with
-//! `broken` in its name cannot be pulled, and one with `mute` starts and does nothing. The variable `CLOCK_ERROR` puts
-//! the agent's clock that many seconds ahead.
+//! `broken` in its name cannot be pulled, one with `mute` starts and does nothing, and one with `crashing` is ready
+//! for a moment. The variable `CLOCK_ERROR` puts the agent's clock that many seconds ahead.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,7 +18,7 @@ use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::{Api, Credential, Enrolment, Json};
+use crate::{Api, Credential, Enrolment, Json, Plane, deployer::Deployer};
 
 /// Called again and again, and dropped when its pod goes.
 type Agent = Box<dyn FnMut()>;
@@ -62,6 +62,20 @@ impl Kubelet {
                 Box::new(move || agent.step())
             }),
         )
+    }
+
+    /// Eager agents that also apply their BundleDeployments.
+    pub fn deploying(plane: &Arc<Plane>) -> Self {
+        let for_agents = plane.clone();
+        let runtime = move |pod: &Value| -> Agent {
+            if pod.text("/metadata/ownerReferences/0/kind") == "Job" {
+                return try_credential_aside(&for_agents, pod);
+            }
+            let (interval, deployer) = (Duration::from_secs(1), Some(Deployer::new(&for_agents, pod.namespace())));
+            let mut agent = Simulation { interval, deployer, ..Simulation::new(&for_agents, pod) };
+            Box::new(move || agent.step())
+        };
+        Self::running(plane, Box::new(runtime))
     }
 
     pub fn simulate(api: &Api, pod: &Value) -> Box<dyn FnMut()> {
@@ -118,7 +132,9 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
                     new.extend(can_start.then(|| pod.namespace().to_owned()));
                     let _ = api.try_patch("pods", &format!("{}/status", pod.key()), status(pod, can_start));
                 }
-                if can_start && !image.contains("mute") {
+                if image.contains("crashing") {
+                    crash_in_a_moment(api, pod);
+                } else if can_start && !image.contains("mute") {
                     agents.entry(pod.namespace().to_owned()).or_insert_with(|| (pod.uid().to_owned(), runtime(pod)));
                 }
             }
@@ -134,15 +150,42 @@ fn run(api: &Api, runtime: &Runtime, shared: &Shared) {
     }
 }
 
+/// On a thread of its own, because a silent server holds it for good.
+fn try_credential_aside(api: &Api, pod: &Value) -> Agent {
+    let (api, key, mut attempt) = (api.clone(), format!("{}/fleet-agent", pod.namespace()), None::<JoinHandle<()>>);
+    Box::new(move || {
+        if let Some(Ok(secret)) =
+            attempt.as_ref().is_none_or(JoinHandle::is_finished).then(|| api.try_get("secrets", &key))
+        {
+            attempt = Some(std::thread::spawn(move || {
+                Credential::from_secret(&secret).works();
+                std::thread::sleep(Duration::from_millis(500));
+            }));
+        }
+    })
+}
+
+fn crash_in_a_moment(api: &Api, pod: &Value) {
+    let since = pod.condition("Ready").text("/lastTransitionTime").parse::<Timestamp>().ok();
+    if pod.condition("Ready")["status"] == "True"
+        && since.is_some_and(|since| since + Duration::from_secs(3) < Timestamp::now())
+    {
+        let _ = api.try_patch("pods", &format!("{}/status", pod.key()), status(pod, false));
+    }
+}
+
 fn status(pod: &Value, can_start: bool) -> Value {
     let waiting = json!({"waiting": {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}});
     let container = json!({
         "name": "fleet-agent", "image": pod.at("/spec/containers/0/image"), "imageID": "", "restartCount": 0,
         "ready": can_start, "state": if can_start { json!({"running": {}}) } else { waiting },
     });
+    // A pod that works has been ready for long enough, so that no test waits out minReadySeconds.
+    let age = Duration::from_secs(if pod.text("/spec/containers/0/image").contains("crashing") { 0 } else { 120 });
+    let since = (Timestamp::now() - age).strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
     json!({"metadata": {"uid": pod.uid()}, "status": {
         "phase": if can_start { "Running" } else { "Pending" },
-        "conditions": [{"type": "Ready", "status": if can_start { "True" } else { "False" }}],
+        "conditions": [{"type": "Ready", "status": if can_start { "True" } else { "False" }, "lastTransitionTime": since}],
         "containerStatuses": [container],
     }})
 }
@@ -159,6 +202,7 @@ struct Simulation {
     interval: Duration,
     clock_error: SignedDuration,
     stage: Stage,
+    deployer: Option<Deployer>,
 }
 
 impl Simulation {
@@ -173,6 +217,7 @@ impl Simulation {
             interval,
             clock_error: SignedDuration::from_secs(variable("CLOCK_ERROR").parse().unwrap_or_default()),
             stage: Stage::Starting(Instant::now()),
+            deployer: None,
         }
     }
 
@@ -200,6 +245,7 @@ impl Simulation {
                 // puts a check-in into a later second than the registration.
                 *next = Instant::now() + if *check_ins < 2 { Duration::from_millis(1050) } else { self.interval };
             }
+            Stage::Running { credential, .. } => self.deployer.iter_mut().for_each(|it| it.step(credential)),
             _ => {}
         }
     }

@@ -22,7 +22,7 @@ const USERS: [(&str, &str, &str); 6] = [
     ("fleet", "fleet", "system:masters"),
 ];
 const CONTROLLERS: &str =
-    "serviceaccount,serviceaccount-token,garbagecollector,namespace,deployment,replicaset,statefulset";
+    "serviceaccount,serviceaccount-token,garbagecollector,namespace,deployment,replicaset,statefulset,job";
 
 /// Dereferences to an administrator's client.
 pub struct Plane {
@@ -320,7 +320,7 @@ impl Plane {
     /// make another, and the next test would count it.
     fn remove_workloads(&self) {
         let keys = |resource| self.etcd.keys(&format!("{}/{resource}", self.prefix));
-        self.etcd.delete(&keys("deployments").union(&keys("statefulsets")).collect::<Vec<_>>());
+        self.etcd.delete(&["deployments", "statefulsets", "jobs"].map(keys).iter().flatten().collect::<Vec<_>>());
         let started = std::time::Instant::now();
         until("no controller can make a pod", || {
             if started.elapsed().as_secs() > 1 {

@@ -32,6 +32,10 @@ spec:
     - jsonPath: .status.changes[0].time
       name: Changed
       type: date
+    - jsonPath: .status.credential.issuedAt
+      name: Credential
+      priority: 1
+      type: date
     - jsonPath: .status.applied.image
       name: Image
       priority: 1
@@ -176,6 +180,52 @@ spec:
                   - type
                   type: object
                 type: array
+              credential:
+                description: The credential with which the agent reaches the management cluster.
+                nullable: true
+                properties:
+                  cannotSwap:
+                    description: Set if such an agent can be neither rotated nor moved.
+                    nullable: true
+                    properties:
+                      message:
+                        type: string
+                      reason:
+                        type: string
+                    required:
+                    - message
+                    - reason
+                    type: object
+                  issuedAt:
+                    description: When the one in use was issued.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  rotateAt:
+                    description: When a policy's rotateCredentialsAfter calls for the next.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  swap:
+                    description: Set while the credential of an agent that registered itself is being replaced.
+                    nullable: true
+                    properties:
+                      purpose:
+                        description: Rotation, ScheduledRotation, Move or Departure.
+                        type: string
+                      since:
+                        description: When the step began.
+                        format: date-time
+                        type: string
+                      step:
+                        description: TestingRoute, Issuing, Shipping or Restarting.
+                        type: string
+                    required:
+                    - purpose
+                    - since
+                    - step
+                    type: object
+                type: object
               hold:
                 description: Why a change is held, if one is.
                 nullable: true
@@ -221,7 +271,7 @@ spec:
                 format: int64
                 type: integer
               oldEndpoint:
-                description: 'Set while the agent is on an earlier management URL or CA: Moving, or NeedsHand if it registered itself.'
+                description: 'Set while the agent is on an earlier management URL or CA: Moving, or NeedsHand if the operator will not move it.'
                 nullable: true
                 type: string
               settings:
