@@ -248,7 +248,8 @@ impl Inputs {
         let Self { desired, sources, pacing, heard_at, record: _, interim: _ } = self;
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         Fingerprint {
-            desired_and_sources: hasher.hash_one((desired, sources)),
+            // The generation is not in the digest of an agent that registered itself.
+            desired_and_sources: hasher.hash_one((desired, *desired.settings.redeploy_generation, sources)),
             pacing: hasher.hash_one(pacing),
             heard_at: *heard_at,
         }

@@ -50,6 +50,23 @@ tests:
               summary: "900 agents are not working: APIUnreachable."
               runbook_url: docs/runbooks.md#silent-agent
               description: "Clusters: ws/a ws/b"
+  - name: a stuck swap and a failed route are no failing imports
+    interval: 1m
+    input_series:
+      - {series: 'fleet_agent_operator_troubled_agents{state="SwapStuck"}', values: 0 0 1x30}
+      - {series: 'fleet_agent_operator_troubled_cluster_info{state="SwapStuck", workspace="ws", cluster="a"}', values: _ _ 1x30}
+      - {series: 'fleet_agent_operator_troubled_agents{state="RouteFailed"}', values: 0 0 3x30}
+    alert_rule_test:
+      - {alertname: FleetAgentSwapStuck, eval_time: 16m}
+      - {alertname: FleetAgentImportFailing, eval_time: 20m}
+      - alertname: FleetAgentSwapStuck
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, state: SwapStuck}
+            exp_annotations:
+              summary: "1 self-registered agents do not get their new credential: SwapStuck."
+              runbook_url: docs/runbooks.md#stuck-swap
+              description: "Clusters: ws/a"
   - name: an unknown version
     interval: 1m
     input_series:

@@ -13,7 +13,7 @@ groups:
           runbook_url: docs/runbooks.md#redeploy-loop
       - alert: FleetAgentImportFailing
         expr: >-
-          max by (state) (fleet_agent_operator_troubled_agents{state!~"RedeployLoop|UnsupportedVersion|AgentSilent|APIUnreachable|PodCannotStart|Registering|RolledBack"}) > 0
+          max by (state) (fleet_agent_operator_troubled_agents{state!~"RedeployLoop|UnsupportedVersion|AgentSilent|APIUnreachable|PodCannotStart|Registering|RolledBack|RouteFailed|SwapStuck|CannotSwap"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -44,12 +44,20 @@ groups:
           summary: The operator does not know this Fleet version, and has left the agents to Fleet.
           runbook_url: docs/runbooks.md#unsupported-version
       - alert: FleetAgentMoveRolledBack
-        expr: max by (state) (fleet_agent_operator_troubled_agents{state="RolledBack"}) > 0
+        expr: max by (state) (fleet_agent_operator_troubled_agents{state=~"RolledBack|RouteFailed"}) > 0
         labels: {severity: warning}
         annotations:
           summary: '{{ $value }} agents did not come back on a new management URL, CA or TLS mode.'
           description: *clusters
           runbook_url: docs/runbooks.md#move-rolled-back
+      - alert: FleetAgentSwapStuck
+        expr: max by (state) (fleet_agent_operator_troubled_agents{state=~"SwapStuck|CannotSwap"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $value }} self-registered agents do not get their new credential: {{ $labels.state }}.'
+          description: *clusters
+          runbook_url: docs/runbooks.md#stuck-swap
       - alert: FleetAgentRolloutHalted
         expr: max by (policy) (fleet_agent_operator_rollout_halted) > 0
         labels: {severity: warning}

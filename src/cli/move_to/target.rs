@@ -188,9 +188,11 @@ impl Target {
             None => drop(self.client.send(&Write::create(&copy)).await?),
             Some(there) if there.entry("value") == copy.entry("value") => {}
             Some(_) => {
-                return Err(
-                    format!("the other management cluster has another Secret {}. Delete it there.", copy.key()).into()
-                );
+                return Err(format!(
+                    "the other management cluster has another Secret {}. Delete it there.",
+                    copy.key()
+                )
+                .into());
             }
         }
         let mut spec = json!({"kubeConfigSecret": copy.name(), "kubeConfigSecretNamespace": Value::Null});

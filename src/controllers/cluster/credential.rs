@@ -79,8 +79,7 @@ impl Reconciler<'_> {
         };
         let ongoing = token.and_then(|(token, id)| {
             let swap = (**token.swap.as_ref()?).clone();
-            let mut facts = self.facts(&token, &id, &swap, inputs, now);
-            facts.has_ended = record.as_ref().is_some_and(|record| record.ended.as_ref() == Some(&id));
+            let facts = self.facts(&token, &id, &swap, inputs, now);
             Some(Ongoing { id, swap, facts })
         });
         CredentialSources {
@@ -95,6 +94,7 @@ impl Reconciler<'_> {
 
     fn facts(&self, token: &Token, id: &str, swap: &Swap, inputs: &Inputs, now: Timestamp) -> Facts {
         let (caches, cluster, namespace) = (&self.context.caches, &self.cluster, self.cluster_namespace());
+        let record = cluster.credential_record().unwrap_or_default();
         let shipment = |errand: Errand| {
             let key = cluster.key.sibling(&errand.bundle(id));
             let deployment = caches.bundle_deployments.get(&Key::new(&namespace, key.name()));
@@ -132,8 +132,9 @@ impl Reconciler<'_> {
             has_way_back: token.has_values(),
             issued,
             credential: shipment(Errand::Credential),
-            has_registered_again: granted.is_some_and(|it| it.key != own && it.created >= token.created()),
-            has_ended: false,
+            has_registered_again: granted
+                .is_some_and(|it| it.key != own && Digest::of(&*it.uid).to_string() != record.registration),
+            has_ended: record.ended.as_deref() == Some(id),
             is_overdue: overdue_at(swap, inputs) <= now,
         }
     }
