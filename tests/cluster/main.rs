@@ -10,6 +10,7 @@ mod commands;
 mod connections;
 mod costs;
 mod credentials;
+mod edge;
 mod fitness;
 mod healing;
 mod holds;

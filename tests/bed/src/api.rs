@@ -172,7 +172,11 @@ impl Api {
 
     /// The events of all namespaces, starting with what exists, until the connection ends.
     pub fn watch(&self, resource: &str) -> impl Iterator<Item = Value> + use<> {
-        let url = format!("{}{}?watch=true&resourceVersion=0", self.address, collection(resource, ""));
+        self.watch_in(resource, "")
+    }
+
+    pub fn watch_in(&self, resource: &str, namespace: &str) -> impl Iterator<Item = Value> + use<> {
+        let url = format!("{}{}?watch=true&resourceVersion=0", self.address, collection(resource, namespace));
         let request = self.agent.get(url).header("Authorization", format!("Bearer {}", self.token));
         let reply = request.config().timeout_global(None).build().call();
         let lines = reply.into_iter().flat_map(|reply| BufReader::new(reply.into_body().into_reader()).lines());

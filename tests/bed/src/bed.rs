@@ -129,7 +129,8 @@ impl Bed {
         bed
     }
 
-    fn furnish(&self) {
+    /// Gives an empty management cluster its namespaces and a valid ConfigMap.
+    pub fn furnish(&self) {
         for namespace in [SYSTEM, WORKSPACE] {
             self.management.add("Namespace", namespace, json!({}));
         }

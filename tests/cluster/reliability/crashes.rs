@@ -154,6 +154,17 @@ fn reregistration() {
 }
 
 #[test]
+fn scheduled_rotation() {
+    change("scheduled rotation", |rig| {
+        let (bed, old) = (rig.bed, credential(rig.bed, "edge"));
+        let request = bed.management.list("clusterregistrations", "").remove(0);
+        bed.management.backdate(request, jiff::Timestamp::now() - std::time::Duration::from_hours(48));
+        bed.policy(WORKSPACE, json!({"rotateCredentialsAfter": "24h"}));
+        Box::new(move |rig| !old.works() && rig.unfinished("edge").is_none())
+    });
+}
+
+#[test]
 fn namespace_move() {
     change("namespace move", |rig| {
         edit(rig, json!({"agentNamespace": "edge-moved"}));

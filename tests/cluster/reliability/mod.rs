@@ -8,6 +8,7 @@ mod model;
 mod replicas;
 mod rig;
 mod stale_views;
+mod swap_crashes;
 mod tenants;
 mod transitions;
 

@@ -149,7 +149,9 @@ impl<'a> Rig<'a> {
         let kinds = ["namespaces", "serviceaccounts", "secrets", "roles", "rolebindings", "clusterrolebindings"];
         let objects = kinds.iter().flat_map(|kind| management.list(kind, "?labelSelector=fleet.cattle.io/managed"));
         let mut bundles = management.list("bundles", "");
-        bundles.retain(|bundle| self.bed.cluster(bundle.text("/spec/targets/0/clusterName")).is_null());
+        bundles.retain(|it| {
+            it.name().contains("agent") && self.bed.cluster(it.text("/spec/targets/0/clusterName")).is_null()
+        });
         objects.filter(is_orphan).chain(bundles).map(|object| object.key()).collect()
     }
 }

@@ -1,6 +1,9 @@
 //! Stages and rollbacks.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::*;
 
@@ -23,6 +26,20 @@ fn a_hundred_clusters_in_three_stages_finish_a_good_image_and_roll_back_a_bad_on
         operator = bed.operator(&[]);
     };
 
+    // A request that a kill cuts off is logged as failed, whether or not it was stored. So generations count what was
+    // stored, and the accepted writes show any that changed only metadata.
+    let generation = |name: &str| {
+        bed.management.get("bundles", &format!("{WORKSPACE}/fleet-agent-{name}"))["metadata"]["generation"]
+            .as_u64()
+            .unwrap()
+    };
+    let first = BTreeMap::from_iter(clusters.iter().map(|name| (name.as_str(), generation(name))));
+    let assert_written = |management: &Audit, name: &str, times: usize, generations: u64| {
+        let mut writes = management.writes_to("bundles");
+        writes.retain(|write| write.code < 300 && write.name.strip_prefix("fleet-agent-") == Some(name));
+        assert!(writes.len() <= times && generation(name) == first[name] + generations, "{name}: {writes:?}");
+    };
+
     let management = bed.management.audit();
     bed.configure(json!({"agentImage": NEXT_IMAGE}));
     crash_when("the canaries have begun", &|| !management.writes_to("bundles").is_empty());
@@ -31,7 +48,8 @@ fn a_hundred_clusters_in_three_stages_finish_a_good_image_and_roll_back_a_bad_on
     let wait = ["wait", "agentpolicy/default", "-n", SYSTEM, "--for=condition=RolloutComplete"];
     succeeds(&mut bed.management.kubectl(&wait));
     let order: Vec<usize> = management.writes_to("bundles").iter().map(|write| stage(&write.name)).collect();
-    assert!(order.len() == 100 && order.is_sorted(), "{order:?}");
+    assert!(order.is_sorted(), "{order:?}");
+    clusters.iter().for_each(|name| assert_written(&management, name, 1, 1));
     assert!(clusters.iter().all(|name| agents.starts(name) == 2));
 
     // The canaries can pull it, and so have it when the next stage fails.
@@ -46,8 +64,9 @@ fn a_hundred_clusters_in_three_stages_finish_a_good_image_and_roll_back_a_bad_on
     let changed: BTreeSet<&str> = writes.iter().map(|write| write.name.trim_start_matches("fleet-agent-")).collect();
     let in_stage = |number| changed.iter().filter(|name| stage(name) == number).count();
     assert!(in_stage(0) == 5 && (2..=13).contains(&in_stage(1)) && in_stage(2) == 0, "{changed:?}");
-    assert_eq!((writes.len(), having(&bed, NEXT_IMAGE).len()), (2 * changed.len(), 100), "{writes:?}");
+    assert_eq!(having(&bed, NEXT_IMAGE).len(), 100);
     for name in changed {
+        assert_written(&management, name, 2, 3);
         assert_eq!((image(&bed.deployment(name)), bed.pods(name).len()), (NEXT_IMAGE.to_owned(), 1));
         assert_eq!(bed.report(name).text("/status/applied/image"), NEXT_IMAGE);
     }
@@ -63,7 +82,7 @@ fn a_change_that_was_rolled_back_is_tried_again_only_after_an_edit() {
         bed.configure(json!({"manageAgent": has_bundles}));
         let (operator, _agents) = running(&bed, &["a", "b"], &[]);
         pace(&bed, &operator, json!({"maxConcurrent": 1, "onFailure": "RollBack"}));
-        let workloads = || ["a", "b"].map(|name| bed.deployment(name)["spec"].clone());
+        let workloads = || ["a", "b"].map(|name| bed.deployment(name)["spec"]["template"].clone());
         let (before, tried) = (workloads(), ["Rollout image podTemplate", "Rollout rollback image podTemplate"]);
         let rolled_back = |times: usize| {
             until_equal(tried.repeat(times), || ["a", "b"].map(|name| bed.history(name).split_off(1)).concat());
