@@ -10,6 +10,7 @@ mod mirror;
 mod options;
 mod plot;
 mod report;
+mod rotation;
 mod stage;
 mod workloads;
 
@@ -43,6 +44,7 @@ fn measure(options: &Options) -> Report {
             (Suite::Slow, _) => vec![hardship::import_beside_slow(&mut stage, run.clusters)],
             (Suite::Hanging, _) => vec![hardship::import_beside_hanging(&mut stage, run.clusters)],
             (Suite::Large, _) => vec![hardship::start_with_large_registrations(&mut stage, run.clusters)],
+            (Suite::Rotation, _) => vec![rotation::rotate_all(&mut stage, run.clusters)],
             (Suite::Proxy, _) => vec![workloads::reconnect(&mut stage, run.clusters)],
         };
         report.add(run, results);

@@ -39,11 +39,12 @@ pub enum Suite {
     Slow,
     Hanging,
     Large,
+    Rotation,
     /// The first half of the lifecycle, for sizes at which the whole takes too long.
     Import,
 }
 
-const SUITES: [(&str, Suite); 8] = [
+const SUITES: [(&str, Suite); 9] = [
     ("lifecycle", Suite::Lifecycle),
     ("dead", Suite::Dead),
     ("lean", Suite::Lean),
@@ -51,6 +52,7 @@ const SUITES: [(&str, Suite); 8] = [
     ("slow", Suite::Slow),
     ("hanging", Suite::Hanging),
     ("large", Suite::Large),
+    ("rotation", Suite::Rotation),
     ("import", Suite::Import),
 ];
 
@@ -127,6 +129,7 @@ impl Options {
                 Suite::Slow,
                 Suite::Hanging,
                 Suite::Large,
+                Suite::Rotation,
             ],
             contenders: Contender::ALL.into(),
             cap: 2,
@@ -145,7 +148,7 @@ impl Options {
         for (repeat, &suite) in (0..self.repeats).flat_map(|repeat| self.suites.iter().map(move |it| (repeat, it))) {
             let mut contenders = vec![Contender::Ours];
             contenders.extend(matches!(suite, Suite::Lifecycle | Suite::Import).then_some(Contender::Floor));
-            contenders.extend(self.fleet.as_ref().map(|_| Contender::Fleet));
+            contenders.extend(self.fleet.as_ref().filter(|_| suite != Suite::Rotation).map(|_| Contender::Fleet));
             contenders.retain(|contender| self.contenders.contains(contender));
             if repeat % 2 == 1 {
                 contenders.reverse();

@@ -253,8 +253,8 @@ impl AgentState {
                 spec.redeployAgentGeneration to try again."
                 .into(),
             Self::RolledBack => format!(
-                "{NOT_ARRIVED}, so it has its old route again. Correct the value, or raise \
-                spec.redeployAgentGeneration to try again."
+                "{NOT_ARRIVED}, so it has its old credential again, or another for its old route. Correct the \
+                value, or raise spec.redeployAgentGeneration to try again."
             ),
             Self::MoveFailed => format!(
                 "{NOT_ARRIVED}, and its old credential no longer works. Correct the value, or the agent's way to it."

@@ -20,7 +20,7 @@ use crate::fleet::{
 };
 
 pub const HOLD_ANNOTATION: &str = "fleet-agent-operator.io/hold";
-const REPAIR_ANNOTATION: &str = "fleet-agent-operator.io/repair";
+pub const REPAIR_ANNOTATION: &str = "fleet-agent-operator.io/repair";
 pub const REVOKED_ANNOTATION: &str = "fleet-agent-operator.io/revoked";
 /// When the last credential of a revoked Cluster was gone.
 pub const REVOKED_AT_ANNOTATION: &str = "fleet-agent-operator.io/revoked-at";
@@ -272,6 +272,15 @@ impl Cluster {
     /// Whether it is to have no credential.
     pub fn is_shut_out(&self) -> bool {
         (self.is_revoked() == Some(true) || self.has_left()) && !self.is_managed_by_another()
+    }
+
+    /// For where no cache can check its status.
+    pub fn presumed_namespace(&self) -> String {
+        if self.claimed_namespace.is_empty() { self.default_namespace() } else { self.claimed_namespace.to_string() }
+    }
+
+    pub fn revoked_at(&self) -> Option<Timestamp> {
+        self.annotation(REVOKED_AT_ANNOTATION)?.parse().ok()
     }
 
     pub fn credential_record(&self) -> Option<CredentialRecord> {

@@ -15,6 +15,8 @@ pub const MOVE_TO_ANNOTATION: &str = "fleet-agent-operator.io/move-to";
 /// What that other cluster has seen, which ours cannot: [`ROUTE_WORKS`], and then [`ARRIVED`].
 pub const MOVE_PROGRESS_ANNOTATION: &str = "fleet-agent-operator.io/move-progress";
 pub const ROUTE_WORKS: &str = "RouteWorks";
+/// Takes the place of [`ROUTE_WORKS`] while the other cluster lacks one of the workloads.
+pub const WOULD_UNINSTALL: &str = "WouldUninstall";
 pub const ARRIVED: &str = "Arrived";
 
 const VERSION: u32 = 1;

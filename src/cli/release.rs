@@ -14,6 +14,7 @@ use crate::{
     fleet::names::{self, FLEET_LEASE},
     kubernetes::Client,
     problem::printable,
+    time,
 };
 
 #[derive(clap::Args)]
@@ -44,12 +45,15 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         tokio::time::sleep(Duration::from_millis(250)).await;
         own.refresh().await?;
     }
-    finalizers::remove_all(&client).await?;
+    let kept_until = finalizers::remove_all(&client).await?;
     match fleet_lease(&client, namespace, Duration::ZERO).release().await? {
         true => println!("Released Lease {namespace}/{FLEET_LEASE}. Fleet's agent management resumes within seconds."),
         false => {
             println!("The operator does not hold Lease {namespace}/{FLEET_LEASE}, so there is nothing to release.")
         }
     }
-    Ok(ExitCode::SUCCESS)
+    let Some(time) = kept_until.map(time::format) else { return Ok(ExitCode::SUCCESS) };
+    let fault =
+        "a revoked agent could still see its BundleDeployments go, so they and its Cluster keep their finalizers";
+    Err(format!("{fault}. Run `fleet-agent-operator release` again after {time}.").into())
 }

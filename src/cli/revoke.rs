@@ -9,9 +9,11 @@ use serde_json::json;
 
 use super::{flags::positive_duration, output::Error, status::state_of, targets};
 use crate::{
-    api::{Cluster, Token, cluster::REVOKED_ANNOTATION},
+    api::{Cluster, ObjectExt, Token, cluster::REVOKED_ANNOTATION, swap::MOVE_TO_ANNOTATION},
     kubernetes::Client,
 };
+
+const ELSEWHERE: &str = "But `move` may have given it a credential of another management cluster. Revoke it there too.";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,6 +49,10 @@ pub async fn run(Arguments { names, timeout, common }: Arguments) -> Result<Exit
         };
         let advice = about_its_token(&client, &cluster).await;
         let outcome = outcome.map(|message| format!("revoked{}. {message}{advice}", common.suffix()));
+        let outcome = outcome.and_then(|text| match cluster.annotation(MOVE_TO_ANNOTATION) {
+            Some(_) => Err(format!("{text} {ELSEWHERE}").into()),
+            None => Ok(text),
+        });
         is_well &= targets::show(&cluster.key, outcome);
     }
     Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })

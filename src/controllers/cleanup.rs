@@ -22,7 +22,8 @@ pub async fn reconcile(key: Key, context: Arc<Context>) -> Requeue {
         caches.namespaces.find(&owner.key).into_iter().filter(|_| kind == Kind::Cluster).map(|(key, _)| key);
     let is_held = |key: &Key| caches.bundle_deployments.in_namespace(key.name()).iter().any(|it| it.is_held);
     let held: Vec<Key> = namespaces.filter(is_held).collect();
-    if !is_cached && !(leftovers.is_empty() && held.is_empty()) && context.object(&owner).await?.is_none() {
+    let has_work = !leftovers.is_empty() || !held.is_empty();
+    if !is_cached && has_work && context.object(&owner).await?.is_none() {
         // These are left only if someone has taken our finalizer off the Cluster.
         for namespace in held {
             finalizers::hold_deployments(&context.client, namespace.name(), false).await?;

@@ -1,5 +1,8 @@
 //! Puts on and takes off what keeps other objects than the Cluster in hand from being deleted.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::core::PartialObjectMeta;
 use serde_json::json;
@@ -10,7 +13,11 @@ use crate::{
         finalizer::{Finalizer, KEEP_LABEL},
     },
     kubernetes::{Client, RequestError, Selector},
+    time,
 };
+
+/// An agent asks for watches of up to ten minutes.
+const LONGEST_WATCH: Duration = Duration::from_mins(11);
 
 /// Others write these objects all the time, so a conflict is tried again at once.
 async fn set(client: &Client, first: Option<Write>, is_wanted: impl Fn(Finalizer) -> bool) -> Result<(), RequestError> {
@@ -44,10 +51,16 @@ pub fn keep_namespace(namespace: Reference, is_wanted: bool) -> Write {
     Write::patch(namespace, json!({"metadata": {"labels": {KEEP_LABEL: is_wanted.then_some("true")}}}))
 }
 
-/// With nobody to act on them, they would keep deleted objects for ever.
-pub async fn remove_all(client: &Client) -> Result<(), RequestError> {
-    let with_ours = |cluster: Cluster| Some((Finalizer::set(&cluster, |_| false)?, cluster));
+/// With nobody to act on them, they would keep deleted objects for ever. Returns when to come back for those that still
+/// hide a deletion from a revoked agent.
+pub async fn remove_all(client: &Client) -> Result<Option<Timestamp>, RequestError> {
+    let (with_ours, mut later) = (|cluster: Cluster| Some((Finalizer::set(&cluster, |_| false)?, cluster)), None);
     for (write, cluster) in client.list_all(Selector::default(), with_ours).await? {
+        let watch_ends = cluster.revoked_at().map(|at| time::after(at, LONGEST_WATCH));
+        if watch_ends > Some(Timestamp::now()) && !cluster.has_left() && hides_a_deletion(client, &cluster).await? {
+            later = later.max(watch_ends);
+            continue;
+        }
         if Finalizer::Revocation.is_on(&cluster) || Finalizer::RemoveSelfRegistered.is_on(&cluster) {
             for namespace in
                 [&*cluster.claimed_namespace, &cluster.default_namespace()].into_iter().filter(|it| !it.is_empty())
@@ -61,5 +74,11 @@ pub async fn remove_all(client: &Client) -> Result<(), RequestError> {
         }
         set(client, Some(write), |_| false).await?;
     }
-    Ok(())
+    Ok(later)
+}
+
+async fn hides_a_deletion(client: &Client, cluster: &Cluster) -> Result<bool, RequestError> {
+    let selector = Selector { namespace: &cluster.presumed_namespace(), ..Selector::default() };
+    let deployments = client.list_json(Kind::BundleDeployment, selector).await?;
+    Ok(cluster.is_deleting() || deployments.iter().any(|it| !it["metadata"]["deletionTimestamp"].is_null()))
 }

@@ -198,7 +198,7 @@ impl Leadership {
         let unfit = fitness::check(&context, &self.client, self.fleets.is_anothers()).await?;
         self.unfit_since = unfit.as_ref().map(|_| self.unfit_since.unwrap_or_else(Instant::now));
         match unfit.as_ref().filter(|_| self.fleets.is_ours()) {
-            Some(Unfit::UnknownFleet(_)) => super::finalizers::remove_all(&self.client).await?,
+            Some(Unfit::UnknownFleet(_)) if super::finalizers::remove_all(&self.client).await?.is_none() => {}
             Some(Unfit::Lacking(_)) if self.unfit_since.is_some_and(|since| since.elapsed() > LACK_PATIENCE) => {}
             _ => return Ok(unfit),
         }

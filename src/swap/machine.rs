@@ -5,7 +5,7 @@
 
 use jiff::Timestamp;
 
-use crate::api::swap::{Ending, Step, Swap};
+use crate::api::swap::{Ending, Purpose, Step, Swap};
 
 /// How far one of our Bundles has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,7 +30,7 @@ pub enum Issued {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Facts {
     pub route_test: Shipment,
-    /// A request has come in on the new route.
+    /// A request has come in on the new route. Another management cluster must also have all workloads.
     pub route_works: bool,
     /// The agent has checked in on the old route after the test's time was up.
     pub is_route_test_over: bool,
@@ -56,7 +56,9 @@ pub struct Ongoing {
 impl Ongoing {
     /// The credential is on the site, and the agent has not started with it.
     pub fn owes_restart(&self) -> bool {
-        self.swap.step == Step::Restarting && self.facts.issued != Issued::InUse && !self.facts.has_ended
+        let Self { swap, facts, .. } = self;
+        let may_go = swap.purpose != Purpose::Departure || facts.route_works;
+        swap.step == Step::Restarting && facts.issued != Issued::InUse && !facts.has_ended && may_go
     }
 }
 
@@ -116,7 +118,6 @@ mod tests {
     use strum::IntoEnumIterator as _;
 
     use super::*;
-    use crate::api::swap::Purpose;
 
     const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 

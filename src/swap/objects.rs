@@ -38,10 +38,13 @@ pub fn request_key(cluster: &Key, id: &str) -> Key {
     cluster.sibling(&format!("request-{id}"))
 }
 
-/// The registration behind a credential that we issue. Fleet leaves one with this label alone. Otherwise it would,
-/// after a hand-back, revoke the agent's present credential in its favour.
-pub fn request(cluster: &Cluster, id: &str) -> JsonObject {
-    let spec = json!({"clientID": cluster.client_id, "clientRandom": names::random_client_id()});
+/// The registration behind a credential that we issue.
+///
+/// After a hand-back, Fleet must not revoke the agent's present credential in its favour. From v0.13 it leaves one with
+/// our label alone. Older Fleets spare a request with the same `clientRandom`, so that is taken from `present`.
+pub fn request(cluster: &Cluster, id: &str, present: Option<&JsonObject>) -> JsonObject {
+    let random = present.map_or_else(|| names::random_client_id().into(), |it| it.spec["clientRandom"].clone());
+    let spec = json!({"clientID": cluster.client_id, "clientRandom": random});
     let request = JsonObject::new(Kind::ClusterRegistration, &request_key(&cluster.key, id), spec);
     marks::owned_by(
         request.with_label(keys::CLUSTER_MANAGEMENT, OPERATOR),

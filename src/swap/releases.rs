@@ -52,8 +52,9 @@ struct ChartMetadata {
 }
 
 impl Release {
-    pub fn of_deployment(deployment: &Value) -> Self {
-        Self::of_options(deployment.text("/metadata/name"), deployment.at("/spec/options"))
+    pub fn of_deployments(deployments: &[Value]) -> Vec<Self> {
+        let staying = deployments.iter().filter(|it| it.at("/metadata/deletionTimestamp").is_null());
+        staying.map(|it| Self::of_options(it.text("/metadata/name"), it.at("/spec/options"))).collect()
     }
 
     /// Those that a Bundle may come to ask of a Cluster. A target by group is taken to match.
@@ -155,7 +156,7 @@ mod tests {
     use crate::api::secret;
 
     fn offered(bundle: &str, options: Value) -> Release {
-        Release::of_deployment(&json!({"metadata": {"name": bundle}, "spec": {"options": options}}))
+        Release::of_deployments(&[json!({"metadata": {"name": bundle}, "spec": {"options": options}})]).remove(0)
     }
 
     fn stored(text: &str) -> Secret {

@@ -31,17 +31,10 @@ fn helm(bed: &Bed, program: &str, arguments: &[&str]) -> String {
     let mut helm =
         Process::start("helm", command.current_dir(project_file("")).args(["-n", NAMESPACE]).args(arguments));
     let status = until("Helm ends", || {
-        for job in bed.management.list("jobs", NAMESPACE).iter().filter(|job| job.condition("Complete").is_null()) {
-            let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": pod_spec(job)});
-            bed.management.request("POST", "/api/v1/namespaces/operator/pods?dryRun=All", Some(&pod)).unwrap();
-            until("the Job succeeds", || outcome(&mut as_pod(bed, job)).0 == 0);
-            let now = job.text("/metadata/creationTimestamp");
-            let conditions = ["SuccessCriteriaMet", "Complete"].map(|name| json!({"type": name, "status": "True"}));
-            bed.management.set_status(
-                "jobs",
-                &job.key(),
-                json!({"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions}),
-            );
+        let pods = bed.management.list("pods", "?labelSelector=batch.kubernetes.io/job-name");
+        for pod in pods.iter().filter(|pod| pod.text("/status/phase") != "Succeeded") {
+            until("the Job succeeds", || outcome(&mut as_pod(bed, &json!({"spec": {"template": pod}}))).0 == 0);
+            bed.management.set_status("pods", &pod.key(), json!({"phase": "Succeeded"}));
         }
         helm.exit_status()
     });

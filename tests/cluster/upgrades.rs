@@ -26,13 +26,15 @@ fn moves_and_a_rollout_of_the_first_release_are_finished_and_no_other_agent_rest
     bed.wait_for_history("idle", &[]);
     assert_eq!((["idle", "url"].map(|it| pod_uids(&bed, it)), agents.starts("elsewhere")), (pods, 1));
     assert_eq!(downstream.writes_to("idle"), []);
-    let is_about_a_mover = |write: &Request| write.name.ends_with("url") || write.name.ends_with("namespace");
-    assert!(
-        [management.writes_to("bundles"), management.writes_to("fleetagents/status")]
-            .concat()
-            .iter()
-            .all(is_about_a_mover)
-    );
+    let about_others = |resource| {
+        let names = management.writes_to(resource).into_iter().map(|write| write.name);
+        let mut names = Vec::from_iter(names.filter(|name| !name.ends_with("url") && !name.ends_with("namespace")));
+        names.sort();
+        names
+    };
+    assert_eq!(about_others("bundles"), NONE);
+    assert_eq!(about_others("fleetagents/status"), ["cluster-5b3975651c3c", "idle"], "once, for the credential's age");
+    assert_eq!(management.writes_to(TOKENS).iter().filter(|write| write.name.starts_with("way-back")).count(), 0);
     drop((operator, agents, bed));
 
     let bed = replayed("rollout");

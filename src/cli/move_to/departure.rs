@@ -8,7 +8,7 @@ use crate::{
     api::{
         JsonObject, Key, Kind, ObjectExt, SecretExt, Write, marks, rbac,
         secret::LAST_USED_LABEL,
-        swap::{ARRIVED, Ending, MOVE_PROGRESS_ANNOTATION, MOVE_TO_ANNOTATION, ROUTE_WORKS},
+        swap::{ARRIVED, Ending, MOVE_PROGRESS_ANNOTATION, MOVE_TO_ANNOTATION, ROUTE_WORKS, WOULD_UNINSTALL},
     },
     cli::{output::Error, status::state_of, targets},
     fleet::names,
@@ -33,6 +33,10 @@ impl Journey<'_> {
         Some(self.cluster.annotation(MOVE_TO_ANNOTATION)?.strip_prefix(PREFIX)?.to_owned())
     }
 
+    pub(super) fn is_underway(&self) -> bool {
+        self.attempt().is_some() && self.failure().is_none() && !self.cluster.is_imported()
+    }
+
     fn failure(&self) -> Option<Ending> {
         let failed = self.cluster.credential_record()?.failed_move?;
         (Some(&*failed.to) == self.cluster.annotation(MOVE_TO_ANNOTATION)).then_some(failed.ending)
@@ -55,6 +59,7 @@ impl Journey<'_> {
             self.cluster = targets::read(self.source, &key).await?;
             let in_use = targets::report(&target.client, &key).await?.credential.and_then(|it| it.issued_at);
             if in_use.is_some_and(|in_use| in_use.0 >= issued_at) {
+                target.copy_opt_out(&self.cluster).await?;
                 self.annotate(json!({MOVE_PROGRESS_ANNOTATION: ARRIVED})).await?;
                 return self.tidy_up(false).await;
             }
@@ -64,17 +69,32 @@ impl Journey<'_> {
                 let url = &target.endpoint.url;
                 return Err(format!("{what} did not get in at {url}, so it stays here. Check that URL, its CA, and the site's way to it.").into());
             }
-            let is_untested = self.cluster.annotation(MOVE_PROGRESS_ANNOTATION).is_none();
+            if self.attempt().as_ref() != Some(&id) {
+                return Err("its move has been called off, or it has been revoked.".into());
+            }
             let is_used = |secret: Secret| secret.label(LAST_USED_LABEL).is_some();
-            if is_untested && target.client.get(&test_secret).await?.is_some_and(is_used) {
-                // A hold or a window may have kept it waiting for long, and after this there is no calling it off.
-                if let Err(refusal) = target.check(self.source, &self.cluster).await? {
-                    return self.tidy_up(true).await.and(Err(refusal));
-                }
-                self.annotate(json!({MOVE_PROGRESS_ANNOTATION: ROUTE_WORKS})).await?;
+            let is_tested = self.cluster.annotation(MOVE_PROGRESS_ANNOTATION).is_some();
+            if is_tested || target.client.get(&test_secret).await?.is_some_and(is_used) {
+                self.let_it_go_on().await?;
             }
             let report = targets::report(self.source, &key).await?;
             self.pause(state_of(&report).1).await?;
+        }
+    }
+
+    /// A hold, a window or an outage can keep a move waiting for long, so its workloads are checked all along.
+    async fn let_it_go_on(&mut self) -> Result<(), Error> {
+        let progress = self.cluster.annotation(MOVE_PROGRESS_ANNOTATION).map(str::to_owned);
+        match (self.target.check(self.source, &self.cluster).await?, progress.as_deref()) {
+            (Ok(()), Some(ROUTE_WORKS)) => Ok(()),
+            (Ok(()), _) => self.annotate(json!({MOVE_PROGRESS_ANNOTATION: ROUTE_WORKS})).await,
+            (Err(refusal), None) => self.tidy_up(true).await.and(Err(refusal)),
+            // The site may have the credential by now, and could be stranded if that were deleted.
+            (Err(refusal), Some(_)) => {
+                self.annotate(json!({MOVE_PROGRESS_ANNOTATION: WOULD_UNINSTALL})).await?;
+                let risk = "The operator no longer asks for its restart, but any restart takes it there.";
+                Err(format!("{refusal} {risk} Then run the command again.").into())
+            }
         }
     }
 
@@ -90,7 +110,7 @@ impl Journey<'_> {
         let test_account = objects::route_test_account(&cluster_namespace, &id);
         let stored = target.client.send(&Write::upsert(&rbac::account(&test_account))).await?;
         target.client.send(&Write::upsert(&account_secret(&test_account, stored.text("/metadata/uid")))).await?;
-        let request = target.create(&objects::request(&twin, &id)).await?;
+        let request = target.create(&objects::request(&twin, &id, None)).await?;
         let account = Key::new(&cluster_namespace, &names::account(request.name(), request.uid()));
         let (token, route_test_token) = loop {
             let status =

@@ -26,6 +26,7 @@ use crate::{
     agent::rancher,
     api::{
         Cluster, ObjectExt,
+        cluster::HOLD_ANNOTATION,
         fleet_agent::READY,
         swap::{ARRIVED, MOVE_PROGRESS_ANNOTATION, MOVE_TO_ANNOTATION},
     },
@@ -97,7 +98,14 @@ impl Journey<'_> {
             }
             return Ok(done.to_owned());
         }
+        if self.is_underway() && !is_dry_run {
+            return self.depart().await.map(|()| done.to_owned());
+        }
         check_swappable(self.source, &self.cluster).await?;
+        // The other operator would restart it at once.
+        if self.cluster.is_imported() && self.cluster.is_held() {
+            return Err(format!("its restarts are held. Remove the annotation {HOLD_ANNOTATION} first.").into());
+        }
         if rancher::is_ranchers(&self.cluster) || self.cluster.name() == names::LOCAL_CLUSTER {
             return Err("it is the local Cluster, or Rancher manages it, so its agent belongs here.".into());
         }
@@ -125,6 +133,7 @@ impl Journey<'_> {
             let report = targets::report(&self.target.client, &self.cluster.key).await?;
             let (state, message) = state_of(&report);
             if state == READY && report.observed_generation >= generation {
+                self.target.copy_opt_out(&self.cluster).await?;
                 return self.annotate(json!({MOVE_TO_ANNOTATION: "imported", MOVE_PROGRESS_ANNOTATION: ARRIVED})).await;
             }
             self.pause(message).await?;

@@ -10,6 +10,7 @@ use crate::{
     api::{
         Cluster, JsonObject, Key, Kind, ObjectExt, SecretExt, Write,
         bundle::UID_LABEL,
+        cluster::{HOLD_ANNOTATION, REPAIR_ANNOTATION},
         secret,
         swap::{MOVE_PROGRESS_ANNOTATION, MOVE_TO_ANNOTATION},
     },
@@ -38,12 +39,9 @@ pub struct Target {
 }
 
 async fn deployments(client: &Client, cluster: &Cluster) -> Result<Vec<Release>, Error> {
-    let namespace = Some(&*cluster.claimed_namespace)
-        .filter(|it| !it.is_empty())
-        .map_or(cluster.default_namespace(), str::to_owned);
-    let found =
-        client.list_json(Kind::BundleDeployment, Selector { namespace: &namespace, ..Selector::default() }).await?;
-    Ok(found.iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null()).map(Release::of_deployment).collect())
+    let selector = Selector { namespace: &cluster.presumed_namespace(), ..Selector::default() };
+    let found = client.list_json(Kind::BundleDeployment, selector).await?;
+    Ok(Release::of_deployments(&found))
 }
 
 fn refusal(installed: &[Release], offered: &[Release]) -> Result<(), Error> {
@@ -51,7 +49,7 @@ fn refusal(installed: &[Release], offered: &[Release]) -> Result<(), Error> {
     let remedy = "Deploy them from there first, with the same Bundle, release name and namespace.";
     match lost.join(", ") {
         names if names.is_empty() => Ok(()),
-        names => Err(format!("it is not moved, because its agent would uninstall {names}. {remedy}").into()),
+        names => Err(format!("on the other management cluster its agent would uninstall {names}. {remedy}").into()),
     }
 }
 
@@ -157,7 +155,8 @@ impl Target {
         json::merge(&mut twin.spec, &json!({"kubeConfigSecret": null, "kubeConfigSecretNamespace": null}));
         (twin.metadata.labels, twin.metadata.annotations) = (original.metadata.labels, original.metadata.annotations);
         twin.metadata.labels.iter_mut().for_each(|labels| drop(labels.remove(UID_LABEL)));
-        let is_about_the_site = |key: &str| !LOCAL_PREFIXES.iter().any(|prefix| key.starts_with(prefix));
+        let is_about_the_site =
+            |key: &str| key == HOLD_ANNOTATION || !LOCAL_PREFIXES.iter().any(|prefix| key.starts_with(prefix));
         twin.metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| is_about_the_site(key)));
         if self.create(&twin).await?.annotation(MOVE_PROGRESS_ANNOTATION) == Some(crate::api::swap::ARRIVED) {
             // The agent comes back to a Cluster that it has left. That must not be imported before the check.
@@ -173,6 +172,13 @@ impl Target {
                 verdict => return verdict,
             }
         }
+    }
+
+    /// This comes once the agent has arrived, because taking it over counts as a repair.
+    pub async fn copy_opt_out(&self, cluster: &Cluster) -> Result<(), Error> {
+        let Some(value) = cluster.annotation(REPAIR_ANNOTATION) else { return Ok(()) };
+        targets::update(&self.client, &cluster.key, false, |twin| twin.annotate(json!({REPAIR_ANNOTATION: value})))
+            .await
     }
 
     /// Gives the Cluster its kubeconfig, without the first cluster's URL and CA. Returns the Cluster's generation.

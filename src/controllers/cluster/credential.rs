@@ -48,9 +48,13 @@ impl Reconciler<'_> {
         caches.requests_of_client(&self.cluster.client()).into_iter().rfind(|it| is_in_use(it) && is_eligible(it))
     }
 
-    /// A digest of the request that the registration controller has settled on.
+    /// The request that the registration controller has settled on.
+    pub fn granted_request(&self) -> Option<Arc<Registration>> {
+        self.request_in_use(|request| request.is_granted)
+    }
+
     pub fn granted_registration(&self) -> Option<Digest> {
-        self.request_in_use(|request| request.is_granted).map(|request| Digest::of(&*request.uid))
+        self.granted_request().map(|request| Digest::of(&*request.uid))
     }
 
     pub fn credential_in_use(&self, policies: &PolicySet) -> Option<CredentialInUse> {
@@ -105,7 +109,7 @@ impl Reconciler<'_> {
             }
         };
         let (own, is_departure) = (objects::request_key(&cluster.key, id), swap.purpose == Purpose::Departure);
-        let granted = self.request_in_use(|request| request.is_granted);
+        let granted = self.granted_request();
         let has_token = |request: &Registration| {
             let secret = caches.secrets.get(&members::token_secret(&request.account(&namespace)));
             let is_filled =

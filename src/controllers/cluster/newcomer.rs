@@ -51,7 +51,7 @@ impl Reconciler<'_> {
         }
         let own = Selector { namespace: &self.cluster_namespace(), ..Selector::default() };
         let offered = self.context.client.list_json(Kind::BundleDeployment, own).await?;
-        match releases::lost(&installed, &Vec::from_iter(offered.iter().map(Release::of_deployment)))[..] {
+        match releases::lost(&installed, &Release::of_deployments(&offered))[..] {
             [] => Ok(()),
             ref lost => {
                 Err(self.would_uninstall(&format!("its agent would uninstall {}", releases::listed(lost))).into())

@@ -27,12 +27,8 @@ use crate::{
 };
 
 impl Reconciler<'_> {
-    fn revoked_at(&self) -> Option<Timestamp> {
-        self.cluster.annotation(REVOKED_AT_ANNOTATION)?.parse().ok()
-    }
-
     fn end_of_watches(&self) -> Option<Timestamp> {
-        Some(time::after(self.revoked_at()?, self.context.options.revocation_wait))
+        Some(time::after(self.cluster.revoked_at()?, self.context.options.revocation_wait))
     }
 
     /// Whether a revoked agent may still see what is deleted. One that has left watches another cluster.
@@ -55,16 +51,20 @@ impl Reconciler<'_> {
         Ok(())
     }
 
+    pub fn has_any_credential(&self) -> bool {
+        let (caches, namespace) = (&self.context.caches, self.cluster_namespace());
+        !caches.registrations.find(&self.cluster.key).is_empty()
+            || caches.requests_of_client(&self.cluster.client()).iter().any(|it| caches.has_account(it, &namespace))
+    }
+
     /// Takes the revocation as far as it can go now.
     pub async fn shut_out(&mut self) -> Result<AgentState, Failure> {
-        let (context, caches, namespace) = (self.context, &self.context.caches, self.cluster_namespace());
-        let mut requests = caches.registrations.find(&self.cluster.key).into_iter().map(|(_, request)| request);
-        let has_credential = requests.next().is_some()
-            || caches.requests_of_client(&self.cluster.client()).iter().any(|it| caches.has_account(it, &namespace));
-        if !context.options.is_observing && (has_credential || self.revoked_at().is_none()) {
+        let (context, caches, has_credential) = (self.context, &self.context.caches, self.has_any_credential());
+        if !context.options.is_observing && (has_credential || self.cluster.revoked_at().is_none()) {
             self.hold_deployments(!self.cluster.has_left()).await?;
             // These tokens lie on the site, and would let it in once the Cluster is no longer revoked.
             self.clean_up_swap().await?;
+            self.call_off_departure().await?;
             if let Some(token) = caches.tokens.get(&self.cluster.import_token()) {
                 context
                     .send(&Write::delete(Kind::ClusterRegistrationToken.id(&token.key()).with_uid(token.uid())))

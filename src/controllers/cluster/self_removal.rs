@@ -35,6 +35,9 @@ impl Reconciler<'_> {
     /// Ends in the Cluster's revocation, whether or not the agent is gone, so that what is left uninstalls nothing.
     pub async fn have_it_remove_itself(&mut self, deadline: Timestamp) -> Requeue {
         let namespace = self.context.caches.namespaces.get(&Key::global(&self.cluster_namespace()));
+        if !self.has_any_credential() {
+            return self.give_up("It has no credential, as after a deletion in the foreground.").await.map(|()| None);
+        }
         let progress = match namespace.is_some_and(|namespace| !namespace.is_deleting) {
             true => set_aside(self.advance_removal().await)?.unwrap_or_else(Progress::Waiting),
             false => {

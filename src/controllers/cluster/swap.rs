@@ -10,7 +10,10 @@ use crate::{
         JsonObject, Key, Kind, ObjectExt, SecretExt, Token, Write,
         bundle::{Errand, UID_LABEL},
         rbac,
-        swap::{self, CREDENTIAL_ANNOTATION, Ending, Purpose, SWAP_ANNOTATION, Swap},
+        swap::{
+            self, CREDENTIAL_ANNOTATION, Ending, MOVE_PROGRESS_ANNOTATION, MOVE_TO_ANNOTATION, Purpose,
+            SWAP_ANNOTATION, Swap,
+        },
     },
     controllers::{error::Failure, members},
     fleet::keys,
@@ -48,15 +51,21 @@ impl Reconciler<'_> {
                 }
             }
             Action::TestRoute => return self.test_route(inputs, snapshot, ongoing, &token).await,
-            Action::Issue => {
-                self.prepare_for_errands().await?;
-                context.send(&Write::create(&objects::request(&self.cluster, &ongoing.id))).await?;
-            }
+            Action::Issue => self.issue(&ongoing.id).await?,
             Action::Ship => return self.ship(inputs, ongoing, &token).await,
             Action::End(ending) => self.end_swap(inputs, ongoing, *ending).await?,
             Action::CleanUp => self.clean_up_swap().await?,
         }
         Ok(true)
+    }
+
+    async fn issue(&mut self, id: &str) -> Result<(), RequestError> {
+        self.prepare_for_errands().await?;
+        let present = match self.granted_request() {
+            Some(request) => self.context.get_json(&request.reference().id).await?,
+            None => None,
+        };
+        self.context.send(&Write::create(&objects::request(&self.cluster, id, present.as_ref()))).await.map(drop)
     }
 
     /// Gives the Cluster the label that errands target. It also gets the name of its join token, which the
@@ -176,8 +185,11 @@ impl Reconciler<'_> {
 
     /// A Cluster can gain a kubeconfig in the middle of a swap. Once that leads to the agent, it is a better way back:
     /// if the agent has stored the unused credential, that is now dead, and is repaired like any other.
+    /// Another management cluster's credential is not ours to end, so that keeps its way back.
     pub async fn drop_swap_once_imported(&mut self, inputs: &Inputs) -> Result<(), Failure> {
-        if self.swap_token().is_none() || self.context.options.is_observing {
+        let may_leave = |swap: &Swap| swap.purpose == Purpose::Departure && swap.step >= swap::Step::Shipping;
+        let swap = self.swap_token().and_then(|(token, _)| token.swap.clone());
+        if swap.is_none_or(|swap| may_leave(&swap)) || self.context.options.is_observing {
             return Ok(());
         }
         let (Some(downstream), settings) = (self.connect(inputs).await?, inputs.settings()) else { return Ok(()) };
@@ -187,6 +199,20 @@ impl Reconciler<'_> {
             self.clean_up_swap().await?;
         }
         Ok(())
+    }
+
+    /// A move to another management cluster must not go on by itself once a revocation is lifted.
+    pub async fn call_off_departure(&mut self) -> Result<(), RequestError> {
+        let name = self.cluster.annotation(MOVE_TO_ANNOTATION).filter(|_| !self.cluster.has_left());
+        let Some(key) = name.map(|name| self.cluster.key.sibling(name)) else { return Ok(()) };
+        if self.context.caches.secrets.get(&key).is_some()
+            && let Some(secret) = self.context.get::<Secret>(&key).await?
+            && Destination::from_secret(&secret).is_ok()
+        {
+            self.context.send(&Write::delete(secret.reference())).await?;
+        }
+        let annotations = json!({MOVE_TO_ANNOTATION: null, MOVE_PROGRESS_ANNOTATION: null});
+        self.update_cluster(&self.cluster.annotate(annotations)).await
     }
 
     /// Deletes all objects of the swap, if there is one, but a credential that the agent has used.

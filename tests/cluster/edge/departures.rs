@@ -81,8 +81,59 @@ fn an_imported_agent_is_taken_only_with_its_workloads_or_with_leave_to_uninstall
     second.annotate("lost", "allow-uninstall", json!("true"));
     assert_eq!(move_it(&first, &second, &["moved"]).0, 1);
     second.add_workload("moved");
+    first.annotate("moved", "hold", json!("true"));
+    assert_contains(&move_it(&first, &second, &["moved"]).1, &["its restarts are held"]);
+    first.annotate("moved", "hold", Value::Null);
+    first.annotate("moved", "repair", json!("false"));
     assert_contains(&move_it(&first, &second, &["moved"]).1, &["moved: moved."]);
     first.wait_for("moved", "Moved");
+    assert_eq!(second.cluster("moved").at("/metadata/annotations")["fleet-agent-operator.io/repair"], "false");
     until("all have settled", || ["kept", "lost", "moved"].iter().all(|name| second.has_applied_its_bundle(name)));
     until_equal([true, false, true], is_there);
+}
+
+#[test]
+fn a_waiting_move_stops_when_a_workload_goes_missing_and_a_revocation_calls_one_off() {
+    let first = bed();
+    let second = first.with_other_management(None);
+    let (operators, _delivery) = ([&first, &second].map(|bed| bed.operator(&[])), Delivery::start(&second.management));
+    let sites = Sites::join(&first, &["shop", "stolen"]);
+    let move_up_to_the_restart = |name: &str| {
+        second.add_workload(name);
+        sites.agents.freeze(name, true);
+        let command =
+            Process::start("move", &mut first.command_with_context(&second, &["move", name, "--to-context=second"]));
+        until_equal("TestingRoute", || step(&first, name));
+        first.annotate(name, "hold", json!("true"));
+        sites.agents.freeze(name, false);
+        until_equal("Restarting", || step(&first, name));
+        command
+    };
+    let failure = |mut command: Process| {
+        assert_eq!(until("it ends", || command.exit_status()).code(), Some(1));
+        command.log()
+    };
+
+    let command = move_up_to_the_restart("shop");
+    second.management.delete("bundles", &key("till-shop"));
+    assert_contains(&failure(command), &["would uninstall till-shop", "any restart takes it there"]);
+    let bundled = first.bundled_workload("shop");
+    first.annotate("shop", "hold", Value::Null);
+    first.wait_for("shop", "Moving");
+    operators[0].settle();
+    assert_eq!(first.bundled_workload("shop"), bundled);
+    second.add_workload("shop");
+    until("it is deployed", || {
+        second.management.list("bundledeployments", "").iter().any(|it| it.name() == "till-shop")
+    });
+    assert_contains(&move_it(&first, &second, &["shop"]).1, &["shop: moved."]);
+
+    let command = move_up_to_the_restart("stolen");
+    let (status, text) = outcome(&mut first.command(&["revoke", "stolen"]));
+    assert!(status == 1 && text.contains("Revoke it there too"), "{text}");
+    assert_contains(&failure(command), &["called off"]);
+    until_equal(NONE, || Vec::from_iter(first.swap_leftovers().into_iter().filter(|key| !key.starts_with("stolen/"))));
+    succeeds(&mut second.command(&["revoke", "stolen"]));
+    until("its other credential is dead", || !credential(&first, "stolen").works());
+    sites.assert_workloads_kept();
 }

@@ -76,3 +76,17 @@ fn the_namespace_is_no_longer_kept_once_the_policy_ends_or_the_agents_are_handed
     succeeds(&mut bed.command(&["release"]));
     assert!(!bed.is_kept(&namespace) && bed.cluster("shop").at("/metadata/finalizers").is_null());
 }
+
+#[test]
+fn a_deletion_in_the_foreground_does_not_wait_for_an_agent_that_has_lost_its_credential() {
+    let bed = bed();
+    let _operator = bed.operator(&QUICK);
+    let sites = Sites::join(&bed, &["shop"]);
+    opt_in(&bed, &["shop"]);
+    let delete =
+        ["delete", "clusters.fleet.cattle.io", "shop", "-n", WORKSPACE, "--cascade=foreground", "--wait=false"];
+    succeeds(&mut bed.management.kubectl(&delete));
+    until("it has gone", || bed.cluster("shop").is_null());
+    assert_contains(&bed.events("AgentLeftBehind").concat(), &["It has no credential"]);
+    sites.assert_workloads_kept();
+}

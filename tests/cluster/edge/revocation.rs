@@ -63,7 +63,7 @@ fn a_revoked_agent_gets_no_other_credential_and_joins_again_with_a_new_token() {
 #[test]
 fn a_watch_that_outlasts_its_credential_sees_no_deletion_until_the_wait_is_over() {
     let bed = bed();
-    let operator = bed.operator(&[]);
+    let mut operator = bed.operator(&[]);
     let _sites = Sites::join(&bed, &["shop"]);
     let (old, (sender, events)) = (credential(&bed, "shop"), mpsc::channel());
     let watch = old.api.watch_in("bundledeployments", &old.cluster_namespace);
@@ -81,7 +81,12 @@ fn a_watch_that_outlasts_its_credential_sees_no_deletion_until_the_wait_is_over(
         };
         has_seen("till-shop") && has_seen("fleet-agent-shop")
     });
+    operator.terminate();
+    let (status, text) = outcome(&mut bed.command(&["release"]));
+    assert!(status == 1 && text.contains("release` again after"), "{text}");
+    let operator = bed.operator(&[]);
     operator.settle();
+    seen.extend(events.try_iter());
     assert!(seen.iter().all(|event| event["type"] != "DELETED") && !bed.cluster("shop").is_null());
 
     bed.annotate("shop", "revoked-at", json!("2000-01-01T00:00:00Z"));

@@ -40,6 +40,11 @@ fn a_rotation_costs_one_restart_keeps_the_sites_own_url_and_shows_its_credential
             tokens.iter().map(|it| it.secret("token")).all(|it| !open.contains(&it) && !open.contains(&base64(it)))
         );
         assert_eq!(bed.management.list("bundledeployments", "").into_iter().filter(is_the_credential).count(), 1);
+        let requests = bed.management.list("clusterregistrations", "");
+        let randoms =
+            requests.iter().filter(|it| it.text("/spec/clientID") == "shop").map(|it| it.text("/spec/clientRandom"));
+        let [first, issued] = Vec::from_iter(randoms)[..] else { panic!("{requests:?}") };
+        assert_eq!(first, issued, "or an old Fleet would, after a hand-back, revoke the first");
         assert!(old.works(), "until the new one has been used");
         sites.agents.freeze("shop", false);
     });

@@ -42,6 +42,8 @@ fn view(bed: &Bed) -> String {
         bed.management.list("gitrepos", "").iter().map(|repo| repo["spec"].clone()).collect::<Value>(),
     ])
     .to_string()
+    // It comes with the first change, and stays.
+    .replace(r#""minReadySeconds":60,"#, "")
 }
 
 /// `set` gives a field a value, or its first one for `null`, and says whether that was accepted.
