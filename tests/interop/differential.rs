@@ -176,7 +176,10 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
         !bed.management.list("clusters", "").iter().any(is_flagged)
             && bed.downstream.list("secrets", bootstrap).is_empty()
     });
-    snapshot(bed)
+    let mut fields = snapshot(bed);
+    let self_registered = fields.iter_mut().filter(|(field, _)| field.contains("/fleet-agent-cluster-"));
+    self_registered.for_each(|(_, value)| *value = without_min_ready(value));
+    fields
 }
 
 #[test]

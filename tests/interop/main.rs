@@ -32,3 +32,8 @@ fn wait_until_fleet_rests(bed: &Bed) {
         since.elapsed().as_secs() >= 6
     });
 }
+
+/// A Bundle's content, but for the one field that the operator adds and Fleet drops. It restarts no pod.
+fn without_min_ready(content: &serde_json::Value) -> serde_json::Value {
+    serde_json::from_str(&content.to_string().replace(r"  minReadySeconds: 60\n", "")).unwrap()
+}

@@ -21,7 +21,7 @@ fn fingerprints(bed: &Bed, clusters: &[String]) -> BTreeMap<String, Value> {
             "workload": [workload(bed, name).uid(), workload(bed, name).at("/spec/template")],
             "pods": bed.pods(name).iter().map(|pod| pod.uid()).collect::<Vec<_>>(),
             "credential": credential.uid(),
-            "bundle": [bed.bundle(name).uid(), bed.bundle(name).at("/spec/resources")],
+            "bundle": [bed.bundle(name).uid(), without_min_ready(bed.bundle(name).at("/spec/resources"))],
         })
     };
     clusters.iter().map(|name| (name.clone(), fingerprint(name))).collect()
