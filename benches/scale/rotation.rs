@@ -71,6 +71,8 @@ pub fn rotate_all(stage: &mut Stage, count: usize) -> Outcome {
     let values = bed.token("join");
     in_parallel(&names, |name| {
         management.add("Cluster", &key(name), json!({"spec": {"clientID": name}}));
+        // A request that came before the operator had seen the Cluster would get one of its own.
+        until("it has a namespace", || bed.cluster(name).at("/status/namespace").is_string());
         let mut credential = Enrolment::request(&values, name, &json!({})).unwrap().wait();
         credential.api = management.with_token(&credential.api.token);
         until("it checks in", || credential.check_in(SYSTEM));

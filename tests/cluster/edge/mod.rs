@@ -29,6 +29,7 @@ impl<'a> Sites<'a> {
         for name in &names {
             let spec = json!({"clientID": name, "agentNamespace": name});
             bed.management.add("Cluster", &key(name), json!({"spec": spec}));
+            until("the operator has seen it", || bed.cluster(name).at("/status/namespace").is_string());
             bed.install_by_hand(IMAGE, name, &values);
         }
         let arrived = |key: String| until("the workload arrives", || bed.downstream.try_get("configmaps", &key).ok());
