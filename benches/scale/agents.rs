@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::{mirror::Mirror, options::Options};
 
-/// They stop when this is dropped.
+#[derive(Clone)]
 pub struct Agents {
     pub deployments: Mirror,
     shared: Arc<Shared>,
@@ -62,10 +62,9 @@ impl Agents {
     pub fn get(&self, namespace: &str) -> Option<Agent> {
         self.shared.agents.lock().get(namespace).cloned()
     }
-}
 
-impl Drop for Agents {
-    fn drop(&mut self) {
+    /// From now on none registers or checks in by itself.
+    pub fn stop(&self) {
         self.shared.is_stopping.store(true, Ordering::Relaxed);
     }
 }

@@ -1,13 +1,15 @@
-//! The floor: one write for each object that an import must leave, from a plain client that reads nothing.
+//! The floor: one write for each object that an import must leave, from a plain client, and the requests that each
+//! agent makes whoever installs it.
 //!
 //! The objects are those of one real import. How many writes the operator took for them plays no part.
 
 use std::{
     collections::{HashMap, HashSet},
-    time::Instant,
+    thread,
+    time::{Duration, Instant},
 };
 
-use bed::{Api, Bed, Json as _, WORKSPACE, merge};
+use bed::{Api, Bed, Credential, Json as _, WORKSPACE, merge, until};
 use serde_json::{Value, json};
 
 use crate::{
@@ -18,6 +20,8 @@ use crate::{
 };
 
 const SPECIMEN: &str = "specimen";
+const ACCOUNT_TOKEN: &str = "kubernetes.io/service-account-token";
+const CREDENTIAL: &str = "fleet.cattle.io/agent-credential";
 /// Owners come before what they own.
 const KINDS: [&str; 13] = [
     "Namespace",
@@ -38,8 +42,11 @@ const KINDS: [&str; 13] = [
 pub struct Script {
     cluster: Value,
     workspace_uid: String,
-    /// On the management cluster, and downstream.
-    objects: [Vec<Value>; 2],
+    /// On the management cluster: before the agent's request, and from that on.
+    management: [Vec<Value>; 2],
+    downstream: Vec<Value>,
+    /// The names of the request and of its credential, which do not hold the Cluster's.
+    random_names: [String; 2],
 }
 
 fn everything(api: &Api) -> Vec<Value> {
@@ -63,11 +70,15 @@ impl Script {
         let before: HashSet<String> = both().iter().flatten().map(|object| object.uid().to_owned()).collect();
         stage.launch();
         wait_for_import(&mut stage, &name).expect("the operator imports a cluster");
-        let mut objects = both().map(|all| all.into_iter().filter(|it| !before.contains(it.uid())).collect::<Vec<_>>());
+        let [mut management, downstream] =
+            both().map(|all| all.into_iter().filter(|it| !before.contains(it.uid())).collect::<Vec<_>>());
         // Kubernetes makes these by itself.
-        objects[0].retain(|object| object.name() != "default");
+        management.retain(|object| object.name() != "default");
+        let name = |field: &str, value| management.iter().find(|it| it[field] == value).unwrap().name().to_owned();
+        let random_names = [name("kind", "ClusterRegistration"), name("type", CREDENTIAL)];
+        let (granted, earlier) = management.into_iter().partition(|it| it.to_string().contains(&random_names[0]));
         let workspace_uid = bed.management.get("namespaces", WORKSPACE).uid().to_owned();
-        Self { cluster: bed.cluster(SPECIMEN), workspace_uid, objects }
+        Self { cluster: bed.cluster(SPECIMEN), workspace_uid, management: [earlier, granted], downstream, random_names }
     }
 
     pub fn replay(&self, stage: &mut Stage, count: usize) -> Outcome {
@@ -76,50 +87,86 @@ impl Script {
         bed.management.add("Namespace", bed::REGISTRATION, json!({}));
         let workspace = bed.management.get("namespaces", WORKSPACE);
         let apis = [&bed.management, &bed.downstream].map(|plane| plane.user(ADMINISTRATOR));
-        let meter = stage.meter();
-        in_parallel(&names(count), |name| self.import(name, workspace.uid(), &apis));
-        meter.finish(IMPORT, None, Some(Instant::now()))
+        for role in ["fleet-bundle-deployment", "fleet-content"] {
+            let rule = json!({"apiGroups": ["fleet.cattle.io"], "resources": ["bundledeployments"], "verbs": ["list"]});
+            bed.management.add("ClusterRole", role, json!({"rules": [rule]}));
+        }
+        let (meter, first_check_in) = (stage.meter(), stage.options.first_check_in);
+        thread::scope(|scope| {
+            in_parallel(&names(count), |name| {
+                let (credential, name) = (self.import(name, workspace.uid(), &apis), name.clone());
+                scope.spawn(move || check_in(&credential, &name, first_check_in));
+            });
+            meter.finish(IMPORT, None, Some(Instant::now()))
+        })
     }
 
-    fn import(&self, name: &str, workspace_uid: &str, apis: &[Api; 2]) {
-        let ([management, downstream], key) = (apis, format!("{WORKSPACE}/{name}"));
+    fn import(&self, name: &str, workspace_uid: &str, [management, downstream]: &[Api; 2]) -> Credential {
+        let key = format!("{WORKSPACE}/{name}");
         let cluster = management.patch("clusters", &key, json!({"spec": {"clientID": name}}));
         // From the specimen's UIDs to this cluster's. With a wrong owner an object would be collected.
-        let mut uids = HashMap::from([(self.cluster.uid(), cluster.uid().to_owned())]);
-        uids.insert(&self.workspace_uid, workspace_uid.to_owned());
-        for (api, objects) in apis.iter().zip(&self.objects) {
-            for original in objects {
-                let object = copy_for(original, name, &uids);
-                let stored = api.create(object.clone());
-                uids.insert(original.uid(), stored.uid().to_owned());
-                if object.text("/kind").starts_with("ClusterRegistration") {
-                    api.set_status(&bed::resource_of(object.text("/kind")), &stored.key(), object["status"].clone());
-                }
-                // The bootstrap Secret has come and gone, so the credential stands in for it.
-                if object["kind"] == "Secret" && object.key() == format!("{name}/fleet-agent") {
-                    let bootstrap = format!("{name}/fleet-agent-bootstrap");
-                    downstream.add("Secret", &bootstrap, json!({"data": object["data"]}));
-                    downstream.delete("secrets", &bootstrap);
-                }
+        let mut uids = HashMap::from([(self.cluster.uid().to_owned(), cluster.uid().to_owned())]);
+        uids.insert(self.workspace_uid.clone(), workspace_uid.to_owned());
+        let mut write = |api: &Api, original: &Value| {
+            let object = self.copy_for(original, name, &uids);
+            let stored = until("the writer's role is in force", || api.try_create(object.clone()).ok());
+            uids.insert(original.uid().to_owned(), stored.uid().to_owned());
+            if object.text("/kind").starts_with("ClusterRegistration") {
+                management.set_status(&bed::resource_of(object.text("/kind")), &stored.key(), object["status"].clone());
             }
-        }
+            stored
+        };
+        let [earlier, granted] = &self.management;
+        let earlier: Vec<Value> = earlier.iter().map(|object| write(management, object)).collect();
+        let (credentials, installed): (Vec<_>, Vec<_>) = self.downstream.iter().partition(|it| it["kind"] == "Secret");
+        installed.into_iter().for_each(|object| drop(write(downstream, object)));
+        // The bootstrap Secret has come and gone, so the credential stands in for it.
+        let bootstrap = format!("{name}/fleet-agent-bootstrap");
+        downstream.add("Secret", &bootstrap, json!({"data": credentials[0]["data"]}));
         management.set_status("clusters", &key, self.cluster["status"].clone());
+
+        let own = format!("{name}/fleet-agent");
+        let _ =
+            [("secrets", &own), ("configmaps", &own), ("secrets", &bootstrap)].map(|(of, key)| downstream.has(of, key));
+        let applicant = holder_of_token(management, &earlier);
+        let request = write(&applicant, &granted[0]);
+        let granted: Vec<Value> = granted[1..].iter().map(|object| write(management, object)).collect();
+        let secret = granted.iter().find(|object| object["type"] == CREDENTIAL).unwrap();
+        until(&format!("{} is granted", request.key()), || applicant.try_get("secrets", &secret.key()).is_ok());
+        let cluster_namespace = earlier.iter().find(|object| object["kind"] == "Namespace").unwrap().name().to_owned();
+        let credential = Credential { api: holder_of_token(management, &granted), cluster: key, cluster_namespace };
+        until("the credential works", || credential.works());
+        write(downstream, credentials[0]);
+        downstream.delete("secrets", &bootstrap);
+        credential
+    }
+
+    fn copy_for(&self, original: &Value, cluster: &str, uids: &HashMap<String, String>) -> Value {
+        let text = original.to_string().replace(SPECIMEN, cluster);
+        let text = self.random_names.iter().fold(text, |text, name| text.replace(name, &format!("{name}-{cluster}")));
+        let mut object: Value = serde_json::from_str(&text).unwrap();
+        let owners = object.pointer_mut("/metadata/ownerReferences").and_then(Value::as_array_mut);
+        for owner in owners.into_iter().flatten() {
+            owner["uid"] = uids[owner.text("/uid")].as_str().into();
+        }
+        merge(&mut object, json!({"metadata": {"uid": null, "resourceVersion": null, "managedFields": null}}));
+        // Kubernetes fills it in, as it must in a real import.
+        if object["type"] == ACCOUNT_TOKEN {
+            let annotations = json!({"kubernetes.io/service-account.uid": null});
+            merge(&mut object, json!({"data": null, "metadata": {"annotations": annotations, "labels": null}}));
+        }
+        object
     }
 }
 
-fn copy_for(original: &Value, cluster: &str, uids: &HashMap<&str, String>) -> Value {
-    let mut object: Value = serde_json::from_str(&original.to_string().replace(SPECIMEN, cluster)).unwrap();
-    if !original.key().contains(SPECIMEN) {
-        object["metadata"]["name"] = format!("{}-{cluster}", original.name()).into();
-    }
-    for owner in object.pointer_mut("/metadata/ownerReferences").and_then(Value::as_array_mut).into_iter().flatten() {
-        owner["uid"] = uids[owner.text("/uid")].as_str().into();
-    }
-    merge(&mut object, json!({"metadata": {"uid": null, "resourceVersion": null, "managedFields": null}}));
-    // Kubernetes fills it in, as it must in a real import.
-    if object["type"] == "kubernetes.io/service-account-token" {
-        let annotations = json!({"kubernetes.io/service-account.uid": null});
-        merge(&mut object, json!({"data": null, "metadata": {"annotations": annotations, "labels": null}}));
-    }
-    object
+/// The account among these objects. Any manager has to read its token, in order to pass it on.
+fn holder_of_token(management: &Api, objects: &[Value]) -> Api {
+    let key = objects.iter().find(|object| object["type"] == ACCOUNT_TOKEN).unwrap().key();
+    let token = || Some(management.get("secrets", &key).secret("token")).filter(|token| !token.is_empty());
+    management.with_token(&until("Kubernetes has filled in the token", token))
+}
+
+fn check_in(credential: &Credential, namespace: &str, delay: Duration) {
+    thread::sleep(delay);
+    until("the agent checks in", || credential.check_in(namespace));
 }

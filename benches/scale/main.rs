@@ -3,6 +3,7 @@
 //! `make bench` runs it in full. `make test` runs it at a tiny size, only to see that it works.
 
 mod agents;
+mod commands;
 mod floor;
 mod hardship;
 mod meter;
@@ -12,6 +13,7 @@ mod plot;
 mod report;
 mod rotation;
 mod stage;
+mod upgrades;
 mod workloads;
 
 use std::env;
@@ -32,13 +34,16 @@ fn measure(options: &Options) -> Report {
             script = Some(Script::record(stage::fresh_bed(&mut bed, options), options));
         }
         let mut stage = Stage::new(stage::fresh_bed(&mut bed, options), options, run.contender);
-        if suite != Suite::Lean {
+        if ![Suite::Lean, Suite::Render].contains(&suite) {
             stage.add_unrelated_secrets();
         }
         let results = match (suite, &script) {
             (_, Some(script)) if run.contender == Contender::Floor => vec![script.replay(&mut stage, run.clusters)],
             (Suite::Lifecycle, _) => workloads::lifecycle(&mut stage, run.clusters),
             (Suite::Import, _) => workloads::import_and_restart(&mut stage, run.clusters),
+            (Suite::Unanswered, _) => vec![workloads::import_without_agents(&mut stage, run.clusters)],
+            (Suite::Distant, _) => vec![workloads::import_from_afar(&mut stage, run.clusters)],
+            (Suite::Render, _) => vec![commands::render(&stage, run.clusters)],
             (Suite::Dead, _) => vec![workloads::import_among_the_dead(&mut stage, run.clusters)],
             (Suite::Lean, _) => vec![workloads::import(&mut stage, run.clusters, workloads::LEAN)],
             (Suite::Slow, _) => vec![hardship::import_beside_slow(&mut stage, run.clusters)],

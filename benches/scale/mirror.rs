@@ -13,6 +13,7 @@ use serde_json::Value;
 #[derive(Clone)]
 pub struct Entry {
     pub uid: String,
+    /// The spec, or whichever part is mirrored.
     pub spec: String,
     /// When this UID and spec were first seen.
     pub since: Instant,
@@ -25,13 +26,23 @@ pub struct Mirror(Arc<Mutex<HashMap<String, Entry>>>);
 impl Mirror {
     /// `on_new` hears of each object once.
     pub fn start(api: &Api, resource: &'static str, on_new: impl Fn(&Self, &Value) + Send + 'static) -> Self {
+        Self::of_part(api, resource, "/spec", on_new)
+    }
+
+    /// Keeps the part at this JSON pointer in place of the spec.
+    pub fn of_part(
+        api: &Api,
+        resource: &'static str,
+        part: &'static str,
+        on_new: impl Fn(&Self, &Value) + Send + 'static,
+    ) -> Self {
         let (mirror, api) = (Self(Arc::default()), api.clone());
         let entries = Arc::downgrade(&mirror.0);
         std::thread::spawn(move || {
             while entries.strong_count() > 0 {
                 for event in api.watch(resource) {
                     let Some(mirror) = entries.upgrade().map(Self) else { return };
-                    if mirror.take_in(&event) {
+                    if mirror.take_in(&event, part) {
                         on_new(&mirror, &event["object"]);
                     }
                 }
@@ -42,13 +53,13 @@ impl Mirror {
     }
 
     /// Returns whether the object is new.
-    fn take_in(&self, event: &Value) -> bool {
+    fn take_in(&self, event: &Value, part: &str) -> bool {
         let (object, mut entries) = (&event["object"], self.0.lock());
         let old = entries.remove(&object.key());
         if !matches!(event.text("/type"), "ADDED" | "MODIFIED") {
             return false;
         }
-        let new = Entry { uid: object.uid().to_owned(), spec: object["spec"].to_string(), since: Instant::now() };
+        let new = Entry { uid: object.uid().to_owned(), spec: object.at(part).to_string(), since: Instant::now() };
         let old = old.filter(|old| old.uid == new.uid);
         let is_new = old.is_none();
         entries.insert(object.key(), old.filter(|old| old.spec == new.spec).unwrap_or(new));

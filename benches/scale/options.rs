@@ -1,10 +1,10 @@
 //! What to run: sizes, suites and contenders, from the environment.
 
-use std::{env, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, env, path::PathBuf, time::Duration};
 
 use bed::Fleet;
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_fleet-agent-operator");
+const BINARY: &str = env!("CARGO_BIN_EXE_fleet-agent-operator");
 pub const FLEET_VERSION: &str = "v0.16.1";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +33,8 @@ pub struct Run {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Suite {
     Lifecycle,
+    Unanswered,
+    Distant,
     Dead,
     Lean,
     Proxy,
@@ -40,12 +42,21 @@ pub enum Suite {
     Hanging,
     Large,
     Rotation,
+    Render,
     /// The first half of the lifecycle, for sizes at which the whole takes too long.
     Import,
 }
 
-const SUITES: [(&str, Suite); 9] = [
+impl Suite {
+    fn is_for_fleet(self) -> bool {
+        ![Self::Distant, Self::Rotation, Self::Render].contains(&self)
+    }
+}
+
+const SUITES: [(&str, Suite); 12] = [
     ("lifecycle", Suite::Lifecycle),
+    ("unanswered", Suite::Unanswered),
+    ("distant", Suite::Distant),
     ("dead", Suite::Dead),
     ("lean", Suite::Lean),
     ("proxy", Suite::Proxy),
@@ -53,15 +64,18 @@ const SUITES: [(&str, Suite); 9] = [
     ("hanging", Suite::Hanging),
     ("large", Suite::Large),
     ("rotation", Suite::Rotation),
+    ("render", Suite::Render),
     ("import", Suite::Import),
 ];
 
 pub struct Options {
+    /// The operator.
+    pub binary: PathBuf,
     pub sizes: Vec<usize>,
     pub repeats: usize,
     pub suites: Vec<Suite>,
     pub contenders: Vec<Contender>,
-    /// The largest size of a suite that has one of its own.
+    /// The largest size, also for a suite that has its own.
     pub cap: usize,
     pub unrelated_secrets: usize,
     pub fleet: Option<Fleet>,
@@ -71,6 +85,8 @@ pub struct Options {
     pub first_check_in: Duration,
     /// How long a manager must be idle to count as done.
     pub rest: Duration,
+    /// How long the requests that follow an image change are still counted.
+    pub aftermath: Duration,
     pub folder: PathBuf,
 }
 
@@ -102,6 +118,7 @@ impl Options {
             suites.retain(|suite| *suite != Suite::Import);
         }
         Ok(Self {
+            binary: env::var_os("OPERATOR_BIN").unwrap_or(BINARY.into()).into(),
             sizes: counts("CLUSTERS", "100 1000")?,
             repeats: counts("REPEATS", "3")?[0],
             suites,
@@ -113,31 +130,25 @@ impl Options {
             poll: Duration::from_secs(2),
             first_check_in: Duration::from_secs(15),
             rest: Duration::from_secs(5),
+            aftermath: Duration::from_secs(45),
             folder: PathBuf::from(env!("CARGO_TARGET_TMPDIR")).with_file_name("bench"),
         })
     }
 
     pub fn tiny() -> Self {
         Self {
-            sizes: vec![4],
+            binary: BINARY.into(),
+            sizes: vec![3],
             repeats: 1,
-            suites: vec![
-                Suite::Lifecycle,
-                Suite::Dead,
-                Suite::Lean,
-                Suite::Proxy,
-                Suite::Slow,
-                Suite::Hanging,
-                Suite::Large,
-                Suite::Rotation,
-            ],
+            suites: SUITES.into_iter().map(|(_, suite)| suite).filter(|suite| *suite != Suite::Import).collect(),
             contenders: Contender::ALL.into(),
-            cap: 2,
+            cap: 3,
             unrelated_secrets: 2,
             fleet: None,
             poll: Duration::from_millis(50),
             first_check_in: Duration::ZERO,
             rest: Duration::from_millis(200),
+            aftermath: Duration::ZERO,
             folder: bed::scratch_dir("bench"),
         }
     }
@@ -148,19 +159,20 @@ impl Options {
         for (repeat, &suite) in (0..self.repeats).flat_map(|repeat| self.suites.iter().map(move |it| (repeat, it))) {
             let mut contenders = vec![Contender::Ours];
             contenders.extend(matches!(suite, Suite::Lifecycle | Suite::Import).then_some(Contender::Floor));
-            contenders.extend(self.fleet.as_ref().filter(|_| suite != Suite::Rotation).map(|_| Contender::Fleet));
+            contenders.extend(self.fleet.as_ref().filter(|_| suite.is_for_fleet()).map(|_| Contender::Fleet));
             contenders.retain(|contender| self.contenders.contains(contender));
             if repeat % 2 == 1 {
                 contenders.reverse();
             }
-            let own_size = match suite {
-                Suite::Proxy => Some(400),
-                Suite::Slow => Some(64),
-                Suite::Hanging => Some(600),
-                Suite::Large => Some(200),
-                _ => None,
+            let sizes = match suite {
+                Suite::Proxy => &[400][..],
+                Suite::Slow => &[64],
+                Suite::Hanging => &[600],
+                Suite::Large => &[200],
+                Suite::Render => &[500, 5000],
+                _ => &self.sizes,
             };
-            for clusters in own_size.map_or(self.sizes.clone(), |size| vec![self.cap.min(size)]) {
+            for clusters in sizes.iter().map(|size| self.cap.min(*size)).collect::<BTreeSet<_>>() {
                 runs.extend(contenders.iter().map(|&contender| (suite, Run { contender, clusters, repeat })));
             }
         }

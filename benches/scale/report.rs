@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     meter::{CPU, Outcome, PEAK, REQUESTS, SECONDS, UNFINISHED, WRITES},
     options::{Contender, Run},
-    workloads::{DEAD, IMPORT, ONE_CHANGE, P99, RESTART},
+    workloads::{CHECKS, DAILY, DEAD, DISTANT, EACH, IMPORT, NEW_IMAGE, ONE_CHANGE, P99, RESTART, UNANSWERED},
 };
 
 /// A contender, a workload and a figure.
@@ -17,14 +17,24 @@ pub type Measure<'a> = (Contender, &'a str, &'a str);
 /// A workload and figure of ours, what it is divided by, and the most that it should be.
 type Target = (&'static str, &'static str, Option<(Contender, &'static str)>, f64);
 
-const TARGETS: [Target; 9] = [
+const TARGETS: [Target; 19] = [
     (IMPORT, PEAK, None, 128.0),
     (IMPORT, PEAK, Some((Contender::Fleet, IMPORT)), 0.1),
     (IMPORT, CPU, Some((Contender::Fleet, IMPORT)), 0.2),
-    (IMPORT, SECONDS, Some((Contender::Fleet, IMPORT)), 1.0 / 3.0),
+    (IMPORT, SECONDS, Some((Contender::Fleet, IMPORT)), 0.33),
     (IMPORT, SECONDS, Some((Contender::Floor, IMPORT)), 1.5),
     (IMPORT, REQUESTS, Some((Contender::Fleet, IMPORT)), 0.5),
+    (UNANSWERED, PEAK, Some((Contender::Fleet, UNANSWERED)), 0.1),
+    (UNANSWERED, CPU, Some((Contender::Fleet, UNANSWERED)), 0.2),
+    (UNANSWERED, SECONDS, Some((Contender::Fleet, UNANSWERED)), 0.33),
+    (UNANSWERED, REQUESTS, Some((Contender::Fleet, UNANSWERED)), 0.5),
+    (DISTANT, SECONDS, Some((Contender::Ours, IMPORT)), 1.2),
     (RESTART, WRITES, None, 0.0),
+    (RESTART, EACH, None, 1.1),
+    (RESTART, REQUESTS, Some((Contender::Fleet, RESTART)), 1.0),
+    (NEW_IMAGE, EACH, None, 12.0),
+    (NEW_IMAGE, SECONDS, Some((Contender::Fleet, NEW_IMAGE)), 1.0),
+    (CHECKS, DAILY, None, 800.0),
     (ONE_CHANGE, P99, None, 1.0),
     (DEAD, SECONDS, Some((Contender::Ours, IMPORT)), 1.2),
 ];

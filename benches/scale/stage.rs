@@ -6,16 +6,16 @@ use std::{
 };
 
 use bed::{Api, Bed, Fleet, Process, SYSTEM, WORKSPACE, base64, chart_rights};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     agents::Agents,
     meter::Meter,
     mirror::Mirror,
-    options::{BINARY, Contender, FLEET_VERSION, Options},
+    options::{Contender, FLEET_VERSION, Options},
 };
 
-const CONNECTIONS: usize = 16;
+pub const CONNECTIONS: usize = 16;
 const UNRELATED_SECRET_BYTES: usize = 20 << 10;
 /// Fleet and the floor are administrators through RBAC, as Fleet's chart nearly makes it.
 pub const ADMINISTRATOR: &str = "second-operator";
@@ -24,7 +24,7 @@ pub const ADMINISTRATOR: &str = "second-operator";
 pub fn fresh_bed<'a>(slot: &'a mut Option<Bed>, options: &Options) -> &'a Bed {
     match slot.take().filter(|_| options.sizes.iter().all(|size| *size < 10)) {
         Some(used) => slot.insert(used).reset(),
-        None => *slot = Some(Bed::dedicated(BINARY, options.fleet.as_ref().map(Fleet::crds))),
+        None => *slot = Some(Bed::dedicated(&options.binary, options.fleet.as_ref().map(Fleet::crds))),
     }
     slot.as_ref().unwrap()
 }
@@ -39,6 +39,14 @@ pub fn names(count: usize) -> Vec<String> {
     (0..count).map(|number| format!("edge{number:05}")).collect()
 }
 
+/// Ten, of which two have a value that no other Cluster has.
+pub fn labels(cluster: &str) -> Value {
+    let shared = ["env", "region", "ring", "tier", "owner", "distribution", "network", "hardware"];
+    let shared = shared.map(|name| (format!("example.com/{name}"), format!("some-{name}")));
+    let own = ["site", "display-name"].map(|name| (format!("example.com/{name}"), format!("{name}-{cluster}")));
+    shared.into_iter().chain(own).collect()
+}
+
 pub struct Stage<'a> {
     pub bed: &'a Bed,
     pub options: &'a Options,
@@ -47,6 +55,12 @@ pub struct Stage<'a> {
     pub agents: Option<Agents>,
     pub bundles: Mirror,
     pub manager: Option<Process>,
+}
+
+impl Drop for Stage<'_> {
+    fn drop(&mut self) {
+        self.agents.iter().for_each(Agents::stop);
+    }
 }
 
 impl<'a> Stage<'a> {
@@ -81,7 +95,9 @@ impl<'a> Stage<'a> {
         let (bed, kubeconfig) = (self.bed, server.kubeconfig().to_string());
         in_parallel(names, |name| {
             bed.kubeconfig_secret(name, json!({"value": kubeconfig}));
-            bed.add_cluster(name, json!({}));
+            let spec = json!({"kubeConfigSecret": format!("{name}-kubeconfig"), "agentNamespace": name});
+            let cluster = json!({"metadata": {"labels": labels(name)}, "spec": spec});
+            bed.management.add("Cluster", &format!("{WORKSPACE}/{name}"), cluster);
         });
     }
 
@@ -106,7 +122,7 @@ impl<'a> Stage<'a> {
             let _ = management.try_delete("leases", &format!("{SYSTEM}/{lease}"));
         }
         let mut command = self.bed.command(&["run", "--namespace", SYSTEM, "--listen=127.0.0.1:0"]);
-        command.arg(format!("--repair-interval={}s", repair_interval.as_secs()));
+        command.arg(format!("--repair-interval={}ms", repair_interval.as_millis()));
         if let Some(fleet) = self.options.fleet.as_ref().filter(|_| self.contender == Contender::Fleet) {
             command = fleet.agent_management_as(self.bed, ADMINISTRATOR);
         }

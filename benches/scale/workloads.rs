@@ -9,28 +9,40 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bed::{Api, Fault, Proxy, WORKSPACE, until};
+use bed::{Api, Fault, Proxy, Relay, WORKSPACE, until};
 use serde_json::json;
 
 use crate::{
-    meter::{Meter, Outcome},
+    commands,
+    meter::{Meter, Outcome, REQUESTS},
+    mirror::Mirror,
     options::Contender,
     stage::{Stage, in_parallel, names},
+    upgrades::Upgrades,
 };
 
 pub const IMPORT: &str = "import";
+pub const UNANSWERED: &str = "import where no agent registers";
+pub const DISTANT: &str = "import with 100 ms of latency";
+pub const NEW_IMAGE: &str = "an image change for all";
+pub const CHECKS: &str = "the regular checks";
 pub const RESTART: &str = "restart";
 pub const ONE_CHANGE: &str = "one Cluster's change";
 pub const DEAD: &str = "import with a fifth dead";
 pub const LEAN: &str = "import with no unrelated Secrets";
 pub const P99: &str = "p99 seconds";
+pub const EACH: &str = "requests for each cluster";
+pub const DAILY: &str = "requests for each cluster and day";
 
 const NEXT_VERSION: &str = "v0.16.2";
 const CHANGES: usize = 100;
 const PROXY_DELAY: Duration = Duration::from_millis(100);
+const ROUND_TRIP: Duration = Duration::from_millis(100);
 const CHECKS_PER_SECOND: usize = 10;
-/// At the default `--repair-interval`.
-const CHECKS_PER_DAY: f64 = 24.0 * 6.0;
+/// Of the default `--repair-interval`.
+const INTERVALS_PER_DAY: f64 = 24.0 * 6.0;
+/// Twice the number after which the kinds of check repeat.
+const INTERVALS: u32 = 12;
 
 fn has_all_agents(stage: &Stage, count: usize) -> bool {
     names(count).iter().all(|name| stage.agents().get(name).is_some())
@@ -39,7 +51,7 @@ fn has_all_agents(stage: &Stage, count: usize) -> bool {
 pub fn import_and_restart(stage: &mut Stage, count: usize) -> Vec<Outcome> {
     let mut outcomes = vec![import(stage, count, IMPORT)];
     if has_all_agents(stage, count) {
-        outcomes.extend([restart(stage), check_ins(stage, &names(count))]);
+        outcomes.extend([restart(stage, count), check_ins(stage, &names(count))]);
     }
     outcomes
 }
@@ -47,11 +59,17 @@ pub fn import_and_restart(stage: &mut Stage, count: usize) -> Vec<Outcome> {
 pub fn lifecycle(stage: &mut Stage, count: usize) -> Vec<Outcome> {
     let (mut outcomes, names) = (import_and_restart(stage, count), names(count));
     if has_all_agents(stage, count) {
+        let upgrades = Upgrades::start(&stage.bed.management, &stage.bed.downstream, stage.agents());
+        stage.wait_for_all("first Bundles", &names, |_, name| upgrades.has_applied(name).then(Instant::now));
+        stage.wait_for_rest();
         outcomes.push(new_image(stage, &names));
         outcomes.push(single_changes(stage, &names[..count.min(CHANGES)]));
         // A check costs the same at any size.
         if stage.contender == Contender::Ours && stage.options.sizes.iter().min() == Some(&count) {
-            outcomes.push(repair_loop(stage, count));
+            outcomes.push(regular_checks(stage, count));
+        }
+        if stage.contender == Contender::Ours {
+            outcomes.extend(commands::plan_and_status(stage));
         }
     }
     outcomes
@@ -76,6 +94,26 @@ pub fn import(stage: &mut Stage, count: usize, workload: &'static str) -> Outcom
     let meter = stage.launch();
     let ended = wait_for_import(stage, &names(count));
     finish(stage, &meter, workload, ended)
+}
+
+/// As when the agents' image cannot be pulled. It ends when every Cluster's status says that its agent is deployed.
+pub fn import_without_agents(stage: &mut Stage, count: usize) -> Outcome {
+    stage.agents().stop();
+    stage.add_clusters(&names(count), &stage.bed.downstream.user("operator"));
+    let generations = Mirror::of_part(&stage.bed.management, "clusters", "/status/agentDeployedGeneration", |_, _| ());
+    let meter = stage.launch();
+    let is_deployed = |_: &Stage, name: &str| generations.has_had(&format!("{WORKSPACE}/{name}"), "0");
+    let ended = stage.wait_for_all("deployed agents", &names(count), is_deployed);
+    meter.finish(UNANSWERED, stage.manager.as_ref(), ended)
+}
+
+pub fn import_from_afar(stage: &mut Stage, count: usize) -> Outcome {
+    let relay = Relay::start(&stage.bed.downstream.user("operator"));
+    relay.set_round_trip(ROUND_TRIP);
+    stage.add_clusters(&names(count), &relay.api);
+    let meter = stage.launch();
+    let ended = wait_for_import(stage, &names(count));
+    finish(stage, &meter, DISTANT, ended)
 }
 
 /// As many healthy clusters as in a plain import, with a dead one after every fourth.
@@ -114,10 +152,15 @@ pub fn reconnect(stage: &mut Stage, count: usize) -> Outcome {
     outcome
 }
 
-fn restart(stage: &mut Stage) -> Outcome {
+fn for_each_cluster(mut outcome: Outcome, count: usize) -> Outcome {
+    outcome.add(EACH, outcome.get(REQUESTS) / count as f64);
+    outcome
+}
+
+fn restart(stage: &mut Stage, count: usize) -> Outcome {
     let meter = stage.launch();
     let ended = stage.wait_for_rest();
-    meter.finish(RESTART, stage.manager.as_ref(), ended)
+    for_each_cluster(meter.finish(RESTART, stage.manager.as_ref(), ended), count)
 }
 
 fn check_ins(stage: &Stage, names: &[String]) -> Outcome {
@@ -135,8 +178,12 @@ fn new_image(stage: &mut Stage, names: &[String]) -> Outcome {
     stage.bed.configure(json!({"agentImage": image}));
     stage.bed.fleet_deployment(NEXT_VERSION, json!({}), json!(null));
     let meter = stage.launch();
-    let ended = stage.wait_for_all("new Bundles", names, |stage, name| stage.bundle_has_had(name, &image));
-    finish(stage, &meter, "an image change for all", ended)
+    let ended = stage.wait_for_all("new Deployments", names, |stage, name| {
+        stage.agents().deployments.has_had(&format!("{name}/fleet-agent"), &image)
+    });
+    // A manager may look at the new pods after a while.
+    std::thread::sleep(stage.options.aftermath);
+    for_each_cluster(finish(stage, &meter, NEW_IMAGE, ended), names.len())
 }
 
 /// One after another, each timed from the edit until the downstream Deployment has it.
@@ -161,24 +208,19 @@ fn single_changes(stage: &mut Stage, names: &[String]) -> Outcome {
     outcome
 }
 
-/// Fleet has no such loop.
-fn repair_loop(stage: &mut Stage, count: usize) -> Outcome {
-    let interval = Duration::from_secs(count.div_ceil(CHECKS_PER_SECOND) as u64);
-    // A check ends with the pods.
-    let checks = |outcome: &Outcome| outcome.get("downstream: list pods");
-    let round = |meter: Meter, stage: &Stage| {
-        bed::within(interval * 10 + Duration::from_secs(90), "each agent could have been checked", || {
-            std::thread::sleep(interval);
-            let outcome = meter.finish("the repair loop", stage.manager.as_ref(), Some(Instant::now()));
-            (checks(&outcome) >= count as f64).then_some(outcome)
-        })
-    };
-    // The first round has the reads of the start among it.
-    round(stage.launch_with(interval), stage);
-    let mut outcome = round(stage.meter(), stage);
-    for side in ["management", "downstream"] {
-        let per_day = outcome.get(&format!("{side}: all")) / checks(&outcome) * CHECKS_PER_DAY;
-        outcome.add(&format!("{side} requests per cluster and day"), per_day);
-    }
+/// Counts for some short intervals, and scales that to a day of the default ones. Fleet makes no such checks.
+fn regular_checks(stage: &mut Stage, count: usize) -> Outcome {
+    let interval = Duration::from_secs(count as u64) / CHECKS_PER_SECOND as u32;
+    let start = stage.launch_with(interval);
+    // The first interval has the reads of the start among it.
+    bed::within(interval + Duration::from_secs(90), "each agent could have been checked", || {
+        start.finish(CHECKS, None, None).get("downstream: get deployments") >= count as f64
+    });
+    let meter = stage.meter();
+    std::thread::sleep(interval * INTERVALS);
+    let mut outcome = meter.finish(CHECKS, stage.manager.as_ref(), Some(Instant::now()));
+    let per_day = |requests: f64| requests / count as f64 / f64::from(INTERVALS) * INTERVALS_PER_DAY;
+    outcome.add(DAILY, per_day(outcome.get(REQUESTS)));
+    outcome.add("of those, downstream", per_day(outcome.get("downstream: all")));
     outcome
 }
