@@ -1,7 +1,8 @@
 //! The last check of an agent, and when the next is due.
 //!
 //! A check is the steps from `observe` to `apply`. It costs requests to the agent's cluster, so a reconcile repeats
-//! the last outcome for as long as the inputs have the same fingerprint and no timer has run out.
+//! the last outcome for as long as the inputs have the same fingerprint and no timer has run out. When only a timer
+//! has, a [glance](super::glance) may do.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use super::{
     agent_state::{AgentState, Hold},
     health::ObservedHealth,
     inputs::{CredentialSources, Fingerprint, Inputs},
-    plan::Outcome,
+    plan::{Expected, Outcome},
 };
 use crate::{digest::Digest, time};
 
@@ -21,6 +22,16 @@ const LAST_RETRY: Duration = Duration::from_mins(10);
 const POD_START: Duration = Duration::from_secs(15);
 /// From an agent's request for a credential to well after its first check-in.
 const REGISTRATION: Duration = Duration::from_secs(60);
+/// An agent at rest gets a whole check once in so many intervals, and a glance in the others.
+const INTERVALS_PER_CHECK: u32 = 6;
+
+/// What a reconcile has to find out about the agent's cluster.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Due {
+    Nothing,
+    Glance,
+    Check,
+}
 
 #[derive(Clone, Debug)]
 pub struct Check {
@@ -29,6 +40,8 @@ pub struct Check {
     desired: Digest,
     /// `None` for an agent that we cannot reach and that waits for nothing: watches show all there is to see.
     pub due: Option<Instant>,
+    /// Until then a glance will do.
+    glances_until: Option<Instant>,
     /// How many checks in a row have ended like this one.
     repeats: u32,
     /// The agent had not asked for a credential yet.
@@ -37,9 +50,9 @@ pub struct Check {
     pub is_assumed: bool,
 }
 
-/// The time between two checks of an agent at rest.
+/// The time between two looks at an agent at rest. It varies a little, so that a fleet does not stay in step.
 fn interval(inputs: &Inputs) -> Option<Duration> {
-    inputs.settings().is_imported.then(|| time::jittered(inputs.pacing.repair_interval))
+    inputs.settings().is_imported.then(|| inputs.pacing.repair_interval.mul_f64(rand::random_range(0.95..=1.0)))
 }
 
 impl Check {
@@ -54,6 +67,10 @@ impl Check {
         let delay = match outcome.state {
             _ if outcome.awaits_token => growing(Duration::from_millis(250), Duration::from_secs(30)),
             AgentState::Failed(_) | AgentState::AwaitingDelivery => growing(FIRST_RETRY, LAST_RETRY),
+            // One look shows both that the agent has applied its Bundle and that the new pod starts.
+            AgentState::AwaitingAgent { until } if outcome.expected.is_some() => {
+                growing(POD_START, LAST_RETRY).min(left(until))
+            }
             AgentState::AwaitingAgent { until } => growing(FIRST_RETRY, LAST_RETRY).min(left(until)),
             AgentState::Moving { until } | AgentState::Rotating { until } => {
                 growing(POD_START, LAST_RETRY).min(left(until))
@@ -67,17 +84,44 @@ impl Check {
             _ if inputs.pacing.is_paced && is_imported && !health.is_proven => growing(FIRST_RETRY, LAST_RETRY),
             _ => None,
         };
-        let delay = delay.into_iter().chain(outcome.state.hold().and_then(Hold::until).and_then(left));
-        let due = delay.chain(interval(inputs)).min().and_then(|delay| instant.checked_add(delay));
+        let delay = delay.into_iter().chain(outcome.state.hold().and_then(Hold::until).and_then(left)).min();
+        let due = delay.into_iter().chain(interval(inputs)).min().and_then(|delay| instant.checked_add(delay));
+        // The limit lies halfway between two looks, because their times vary.
+        let half = inputs.pacing.repair_interval / 2;
+        let (limit, deadline) = match (outcome.expected, &outcome.state) {
+            (None, _) => (Duration::ZERO, None),
+            (Some(Expected::Unchanged { .. }), _) => (half.saturating_mul(2 * INTERVALS_PER_CHECK - 1), delay),
+            (Some(Expected::NewPod), AgentState::AwaitingAgent { until }) => (half, left(*until)),
+            (Some(Expected::NewPod), _) => (half, None),
+        };
         Self {
             outcome,
             fingerprint,
             desired: inputs.desired.digest,
             due,
+            glances_until: instant.checked_add(deadline.map_or(limit, |deadline| deadline.min(limit))),
             repeats,
             awaits_request: !inputs.record.has_requests,
             is_assumed: false,
         }
+    }
+
+    /// For one whose outcome is from a glance. That puts off no whole check, unless the agent has made progress.
+    pub fn following(mut self, last: &Self, inputs: &Inputs) -> Self {
+        if self.repeats > 0 {
+            let latest = last.glances_until.and_then(|until| until.checked_add(inputs.pacing.repair_interval / 2));
+            (self.glances_until, self.due) = (last.glances_until, self.due.into_iter().chain(latest).min());
+        }
+        self
+    }
+
+    /// Calls for a whole check.
+    pub fn expire(&mut self, instant: Instant) {
+        (self.due, self.glances_until) = (Some(instant), None);
+    }
+
+    pub fn has_same_sources(&self, inputs: &Inputs) -> bool {
+        self.fingerprint.sources == inputs.fingerprint().sources
     }
 
     /// The real checks after a restart are spread over a whole interval.
@@ -91,20 +135,29 @@ impl Check {
         self.desired == inputs.desired.digest && gist(&self.outcome) == gist(next)
     }
 
-    /// Whether the outcome still stands.
-    pub fn is_current(&mut self, inputs: &Inputs, instant: Instant) -> bool {
+    pub fn due(&mut self, inputs: &Inputs, instant: Instant) -> Due {
         self.follow_registration(inputs, instant);
+        match () {
+            () if !self.has_same_inputs(inputs) => Due::Check,
+            () if self.due.is_none_or(|due| due > instant) => Due::Nothing,
+            () if self.glances_until > Some(instant) => Due::Glance,
+            () => Due::Check,
+        }
+    }
+
+    fn has_same_inputs(&self, inputs: &Inputs) -> bool {
         let (old, new) = (self.fingerprint, inputs.fingerprint());
-        let Outcome { state, health, has_leftovers, is_well, .. } = &self.outcome;
+        let Outcome { state, health, has_leftovers, is_well, expected, .. } = &self.outcome;
         let awaits_proof = (inputs.is_on_trial() || inputs.pacing.is_paced) && !is_well && state.problem().is_none();
-        let awaits_change = inputs.turn().is_some() || state.is_waiting() || awaits_proof;
+        // Once the Bundle has a change, no hold stops it, and its delivery is no news.
+        let is_on_its_way = *expected == Some(Expected::NewPod) && !inputs.is_frozen();
+        let awaits_change = inputs.turn().is_some() || (state.is_waiting() && !is_on_its_way) || awaits_proof;
         let CredentialSources { aged, ongoing, .. } = &inputs.sources.credential;
         let awaits_proof = awaits_proof || ongoing.is_some() || (aged.is_some() && !is_well);
         let awaits_check_in = *has_leftovers || health.is_registering || health.pod_trouble.is_some() || awaits_proof;
-        old.desired_and_sources == new.desired_and_sources
+        (old.desired, old.sources) == (new.desired, new.sources)
             && (old.pacing == new.pacing || !awaits_change)
             && (old.heard_at == new.heard_at || !awaits_check_in)
-            && self.due.is_none_or(|due| due > instant)
     }
 
     /// The management cluster sees a new agent register, which says all that a check would.
@@ -113,6 +166,9 @@ impl Check {
         let is_special = inputs.is_on_trial() || inputs.sources.credential.aged.is_some();
         if !*has_settings || !health.is_registering || *has_leftovers || is_special {
             return;
+        }
+        if inputs.record.has_requests {
+            self.glances_until = None;
         }
         if inputs.heard_at > self.fingerprint.heard_at && inputs.record.has_credential_in_use {
             (*health, *is_well) = (ObservedHealth::proven(), true);

@@ -201,7 +201,8 @@ pub struct Doubt {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint {
-    pub desired_and_sources: u64,
+    pub desired: u64,
+    pub sources: u64,
     pub pacing: u64,
     pub heard_at: Option<Timestamp>,
 }
@@ -249,7 +250,8 @@ impl Inputs {
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         Fingerprint {
             // The generation is not in the digest of an agent that registered itself.
-            desired_and_sources: hasher.hash_one((desired, *desired.settings.redeploy_generation, sources)),
+            desired: hasher.hash_one((desired, *desired.settings.redeploy_generation)),
+            sources: hasher.hash_one(sources),
             pacing: hasher.hash_one(pacing),
             heard_at: *heard_at,
         }
@@ -262,6 +264,16 @@ impl Inputs {
     /// Whether the agent is known to have had these very settings.
     pub fn is_settled(&self) -> bool {
         self.record.report.applied_digest == Some(self.desired.digest)
+    }
+
+    /// Whether the management cluster shows an agent that works, and nothing that is happening to it.
+    pub fn has_a_quiet_agent(&self) -> bool {
+        let Sources { bundle, is_silent, credential, .. } = &self.sources;
+        self.record.has_credential_in_use
+            && bundle.is_some_and(|(_, is_deleting)| !is_deleting)
+            && !(*is_silent || self.turn().is_some())
+            && credential.aged.is_none()
+            && credential.ongoing.is_none()
     }
 
     /// Whether the agent has yet to be given the settings that a policy paces.

@@ -3,6 +3,8 @@
 //! Whoever can create a Cluster gets a cluster-admin agent wherever its kubeconfig leads. These rules
 //! keep the users of one workspace from another's clusters, and from the management cluster.
 
+use std::sync::Arc;
+
 use arcstr::ArcStr;
 use jiff::Timestamp;
 
@@ -27,7 +29,7 @@ pub struct Audience<'a> {
     pub provisioned: &'a str,
 }
 
-/// What is kept of a kubeconfig Secret between reconciles. The credentials are read again for each check.
+/// What is kept of a kubeconfig Secret between reconciles.
 #[derive(Clone)]
 pub struct SecretSummary {
     pub key: Key,
@@ -41,6 +43,8 @@ pub struct SecretSummary {
     pub audience: [ArcStr; 2],
     /// A digest of the server's URL.
     pub server: Result<Digest, Box<Problem>>,
+    /// `None` if it is read again for each check.
+    pub kubeconfig: Option<Arc<[u8]>>,
 }
 
 impl SecretSummary {

@@ -19,7 +19,8 @@ use super::{
     workload::Workload,
 };
 use crate::{
-    api::{Kind, Verb, Write},
+    api::{Kind, ObjectExt, Verb, Write},
+    digest::Digest,
     fleet::{names, version::Version},
     problem::Problem,
 };
@@ -74,6 +75,26 @@ pub struct Outcome {
     /// The change that has not been made.
     pub pending: ChangeKind,
     pub notes: Vec<String>,
+    /// `None` if the next look must be a whole check.
+    pub expected: Option<Expected>,
+}
+
+/// What a [glance](super::glance) has to find.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Expected {
+    /// The workload and the credential have these resource versions. The workload's also moves when a pod fails, as it
+    /// does when it loses its account or its rights.
+    Unchanged { kind: Kind, revisions: Digest },
+    /// The Deployment has the wanted template, and its pod starts.
+    NewPod,
+}
+
+impl Expected {
+    pub fn unchanged(agent: LiveAgent) -> Option<Self> {
+        let (workload, credential) = (agent.workloads().next()?, agent.secret(names::AGENT)?);
+        let revisions = [(workload.uid(), workload.revision()), (credential.uid(), credential.revision())];
+        Some(Self::Unchanged { kind: workload.kind, revisions: Digest::of_fields(&revisions) })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -106,7 +127,27 @@ pub fn plan(inputs: &Inputs, snapshot: &Snapshot, diff: &Diff, hold: Option<Hold
             outcome.state = AgentState::Held(*hold);
         }
     }
+    plan.outcome.expected = next_glance(inputs, snapshot, &plan);
     plan
+}
+
+fn next_glance(
+    inputs: &Inputs,
+    snapshot: &Snapshot,
+    Plan { preparation, writes, outcome, .. }: &Plan,
+) -> Option<Expected> {
+    let (agent, health) = (snapshot.agent(&inputs.settings().namespace), &outcome.health);
+    let is_calm = matches!(outcome.state, AgentState::UpToDate | AgentState::Held(_))
+        && !(outcome.has_leftovers || health.pod_trouble.is_some() || inputs.turn().is_some());
+    // A pod that ran before may have discarded its bootstrap Secret, which no glance would show.
+    let is_first = inputs.heard_at.is_none() && !inputs.record.has_requests && agent.workloads().next().is_none();
+    let creates_deployment = writes.iter().any(|write| write.id.kind == Kind::Deployment);
+    match () {
+        () if !is_calm => None,
+        () if is_first && creates_deployment => Some(Expected::NewPod),
+        () if health.is_starting || health.is_registering || !(preparation.is_empty() && writes.is_empty()) => None,
+        () => Expected::unchanged(agent),
+    }
 }
 
 fn plan_for_the_diff(inputs: &Inputs, snapshot: &Snapshot, diff: &Diff, hold: Option<Hold>) -> Plan {

@@ -165,9 +165,13 @@ impl Report {
         !matches!(self.health, None | Some(Health::CheckingIn | Health::Registering))
     }
 
+    pub fn has_its_details_in(&self, stored: &FleetAgentSummary) -> bool {
+        self.details.as_ref().is_none_or(|details| stored.details == Digest::of_fields(details))
+    }
+
     /// Whether the FleetAgent has this report's details and applied settings already.
     pub fn is_detailed_in(&self, stored: &FleetAgentSummary) -> bool {
-        self.details.as_ref().is_none_or(|details| stored.details == Digest::of_fields(details))
+        self.has_its_details_in(stored)
             && self.applied.as_ref().is_none_or(|applied| stored.applied == Digest::of_fields(applied))
             && self.returned.as_ref().is_none_or(|(image, _)| stored.applied_digest == Some(returned_digest(image)))
     }

@@ -74,6 +74,12 @@ impl Workload {
         serde::Deserialize::deserialize(&self.status).unwrap_or_default()
     }
 
+    /// Whether it has all the pods of its template, and every pod is ready. Old ones may still run.
+    pub fn has_only_ready_pods(&self) -> bool {
+        let WorkloadStatus { replicas, ready_replicas, updated_replicas, .. } = self.status();
+        self.is_observed() && updated_replicas == Some(self.replicas()) && ready_replicas == replicas
+    }
+
     /// Whether its controller has seen the current spec.
     pub fn is_observed(&self) -> bool {
         self.status().observed_generation == self.metadata.generation
@@ -85,6 +91,8 @@ impl Workload {
 #[serde(default, rename_all = "camelCase")]
 pub struct WorkloadStatus {
     observed_generation: Option<i64>,
+    replicas: Option<i64>,
+    ready_replicas: Option<i64>,
     pub updated_replicas: Option<i64>,
     pub update_revision: Option<String>,
     pub conditions: Vec<k8s_openapi::api::apps::v1::DeploymentCondition>,

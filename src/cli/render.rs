@@ -1,6 +1,6 @@
 //! `render`: an agent's manifests, from files alone.
 
-use std::{path::PathBuf, process::ExitCode, sync::Arc};
+use std::{collections::HashMap, path::PathBuf, process::ExitCode, sync::Arc};
 
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -19,7 +19,7 @@ use crate::{
         resolve::{Origins, resolve},
         settings::Settings,
     },
-    api::{Cluster, Key, Kind, Object, agent_policy::StoredPolicy},
+    api::{Cluster, Key, Kind, Object, ObjectId, agent_policy::StoredPolicy},
     controllers::caches::load_config,
     digest::Digest,
     fleet::{
@@ -65,11 +65,10 @@ fn hide_secrets(settings: &mut Settings) -> bool {
 }
 
 fn find<K: kube::Resource<DynamicType = ()> + DeserializeOwned>(
-    manifests: &[Manifest],
+    manifests: &HashMap<&ObjectId, &Manifest>,
     key: &Key,
 ) -> Result<Option<K>, String> {
-    let id = Kind::of::<K>().id(key);
-    manifests.iter().find(|manifest| manifest.id == id).map(Manifest::decode).transpose()
+    manifests.get(&Kind::of::<K>().id(key)).map(|manifest| manifest.decode()).transpose()
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
@@ -80,11 +79,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         unknown_field(&manifest).inspect(|field| output::note(&format!("{place}: ignoring the unknown field {field}")));
         objects.push(manifest);
     }
+    let by_id = objects.iter().map(|manifest| (&manifest.id, manifest)).collect();
     let fleets_own = Key::new(system_namespace, names::CONTROLLER);
-    let map =
-        find(&objects, &fleets_own)?.ok_or(format!("the files hold no ConfigMap {fleets_own}. Add it with -f."))?;
+    let map = find(&by_id, &fleets_own)?.ok_or(format!("the files hold no ConfigMap {fleets_own}. Add it with -f."))?;
     let config = load_config(map).map_err(|error| format!("ConfigMap {fleets_own}: {error}. Correct it."))?;
-    let controller = find(&objects, &fleets_own)?.map(FleetController::from_deployment);
+    let controller = find(&by_id, &fleets_own)?.map(FleetController::from_deployment);
     let installation = Installation {
         system_namespace,
         config: &config,
@@ -103,7 +102,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         |namespace: &str| policies.iter().filter(|it| it.key.namespace() == namespace).cloned().collect();
     for manifest in objects.iter().filter(|manifest| manifest.id.kind == Kind::Cluster) {
         let cluster: Cluster = manifest.decode()?;
-        let secret = cluster.kubeconfig_secret.as_ref().map_or(Ok(None), |key| find(&objects, key))?;
+        let secret = cluster.kubeconfig_secret.as_ref().map_or(Ok(None), |key| find(&by_id, key))?;
         let secret = secret.as_ref().map(Endpoint::of_secret);
         let policies = PolicySet::for_cluster(&cluster, system_namespace, in_namespace).checked()?;
         let mut settings =
@@ -112,7 +111,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         has_hidden |= !arguments.show_secrets && hide_secrets(&mut settings);
         let mut manifests = render::first_installation(&settings);
         for name in settings.copied_pull_secrets() {
-            let original = find(&objects, &fleets_own.sibling(name))?;
+            let original = find(&by_id, &fleets_own.sibling(name))?;
             has_hidden |= original.is_some() && !arguments.show_secrets;
             manifests.extend(
                 original

@@ -57,7 +57,10 @@ pub async fn run(context: Arc<Context>) {
 
 async fn run_controllers(context: &Arc<Context>) {
     let Context { runners, caches, .. } = &**context;
-    let clusters = runners.clusters.run(caches.cluster_store.clone(), SLOTS, context, cluster::reconcile);
+    let clusters = async {
+        cluster::secret::read_ahead(context).await;
+        runners.clusters.run(caches.cluster_store.clone(), SLOTS, context, cluster::reconcile).await;
+    };
     if context.options.is_observing {
         return clusters.await;
     }

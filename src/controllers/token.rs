@@ -17,7 +17,7 @@ use super::{
     members,
 };
 use crate::{
-    api::{Kind, Object, ObjectExt, Token, Write, token::Lifetime},
+    api::{Key, Kind, Object, ObjectExt, Token, Write, token::Lifetime},
     digest::Digest,
     kubernetes::RequestError,
     problem::{Cause, Problem},
@@ -37,12 +37,17 @@ pub async fn check_oldest(context: &Context) {
         Some((secret.account_token.as_ref()?.created, token.key()))
     };
     loop {
-        tokio::time::sleep(KEY_CHECK_PERIOD.min(context.options.repair_interval)).await;
         if let Some((_, key)) = caches.tokens.values().iter().filter_map(issued).min() {
-            context.checked_values.lock().remove(&key);
+            doubt(context, &key);
             context.runners.tokens.wake(&key);
         }
+        tokio::time::sleep(KEY_CHECK_PERIOD.min(context.options.repair_interval)).await;
     }
+}
+
+/// Has the token's values checked again.
+fn doubt(context: &Context, key: &Key) {
+    context.checked_values.lock().extend(context.caches.tokens.get(key).map(|_| (key.shared(), Digest::default())));
 }
 
 pub async fn reconcile(token: Arc<Token>, context: Arc<Context>) -> Requeue {
@@ -103,7 +108,7 @@ async fn provide(context: &Context, token: &Token) -> Result<bool, Failure> {
     }
     if !is_filled {
         // A new Secret for the same account may hold another token.
-        context.checked_values.lock().remove(&token.key());
+        doubt(context, &token.key());
     }
     if !is_filled || !write_values(context, token).await? {
         return Ok(false);
@@ -136,6 +141,15 @@ async fn write_values(context: &Context, token: &Token) -> Result<bool, Failure>
     let account_uid = context.caches.member(&Kind::ServiceAccount.id(&token.account())).map(|it| it.uid.to_string());
     let inputs = json!([values, account_uid, context.signing_keys.last_refused().map(|key| key.to_string())]);
     let checked = || Digest::of_json(&json!([inputs, revision()]));
+    // An import token is tried before each use, so a start takes its values on trust.
+    let cluster = token.cluster.as_ref().and_then(|cluster| context.caches.clusters.get(cluster));
+    if cluster.is_some_and(|cluster| cluster.import_token() == key)
+        && token.has_values()
+        && revision().is_some()
+        && context.signing_keys.last_refused().is_none()
+    {
+        context.checked_values.lock().entry(key.clone()).or_insert_with(checked);
+    }
     if context.checked_values.lock().get(&key) == Some(&checked()) {
         return Ok(true);
     }

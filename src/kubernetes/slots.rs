@@ -135,6 +135,11 @@ pub async fn lend<T>(patience: Duration, work: impl Future<Output = T>) -> T {
     lend_and(patience, work, |_| {}).await
 }
 
+/// Like [`lend`], for requests that are sent together. None lends the slot by itself, or the first reply would take it back.
+pub async fn together<T>(requests: impl Future<Output = T>) -> T {
+    lend(OVERDUE, SLOT.scope(Cell::new(None), requests)).await
+}
+
 /// Like [`lend`], for the first request to a cluster. Once a whole round of them has gone unanswered, as when a
 /// region is cut off, the next are not waited for.
 pub async fn lend_until_first_reply<T>(reply: impl Future<Output = T>, is_timeout: fn(&T) -> bool) -> T {

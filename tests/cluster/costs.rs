@@ -1,5 +1,7 @@
 //! What the common cases cost the API servers. docs/performance.md depends on these counts.
 
+use std::time::Duration;
+
 use crate::support::*;
 
 /// Keeps the repair loop out of the counts.
@@ -9,6 +11,16 @@ const NO_REPAIRS: &[&str] = &["--repair-interval=8760h"];
 fn requests(audit: &Audit) -> Vec<Request> {
     let is_upkeep = |request: &Request| request.resource == "leases" || request.verb == "watch";
     audit.by("operator").into_iter().filter(|request| !is_upkeep(request)).collect()
+}
+
+/// Without those that serve the whole fleet: for the ConfigMap's editor, the shared roles and the signing key.
+fn requests_for_the_cluster(audit: &Audit) -> Vec<Request> {
+    let is_shared = |request: &Request| {
+        ["fleet-controller", "fleet-bundle-deployment", "fleet-content"].contains(&&*request.name)
+            || request.name.starts_with("import-token")
+            || request.resource == "tokenreviews"
+    };
+    requests(audit).into_iter().filter(|request| !is_shared(request)).collect()
 }
 
 fn audits(bed: &Bed) -> [Audit; 2] {
@@ -42,9 +54,9 @@ fn an_import_takes_30_management_requests_and_14_downstream() {
 }
 
 #[test]
-fn a_restart_takes_three_reads_for_each_new_cluster_and_none_downstream() {
+fn a_restart_takes_no_request_for_a_cluster() {
     let bed = bed();
-    let clusters = names("edge", 4);
+    let clusters = names("edge", 6);
     let (mut operator, _agents) = running(&bed, &clusters, NO_REPAIRS);
     assert!(operator.terminate().success());
 
@@ -55,10 +67,72 @@ fn a_restart_takes_three_reads_for_each_new_cluster_and_none_downstream() {
 
     let [management, downstream] = audits.each_ref().map(requests);
     let reads: Vec<&Request> = management.iter().filter(|request| request.verb == "get").collect();
-    // The kubeconfig, two Secrets of the import token while that lives, and the ClusterRoles that all agents share.
-    assert!(reads.len() <= 3 * clusters.len() + 2, "{reads:#?}");
+    // Two Secrets of the oldest token, and the ClusterRoles that all agents share.
+    assert!(reads.len() <= 4, "{reads:#?}");
+    // The rest are lists, and checks of our own rights.
+    assert!(management.len() <= 43, "{management:#?}");
     assert_untouched(&audits[0]);
     assert_eq!(downstream, []);
+}
+
+#[test]
+fn an_image_change_takes_11_requests() {
+    let bed = bed();
+    let (operator, _agents, _delivery) = with_deploying_agents(&bed, &["edge"], NO_REPAIRS);
+    let audits = audits(&bed);
+    bed.configure(json!({"agentImage": NEXT_IMAGE}));
+    bed.wait_for_history("edge", &["Rollout image"]);
+    operator.settle();
+
+    let line = |it: &Request| format!("{}{} {}", if it.is_dry_run { "try " } else { "" }, it.verb, it.resource);
+    let [management, downstream] =
+        audits.each_ref().map(requests_for_the_cluster).map(|all| all.iter().map(line).collect::<Vec<_>>());
+    let status = "patch fleetagents/status";
+    assert_eq!(management, ["get bundles", "patch bundles", "get fleetagents", status, "create events", status]);
+    let before = ["get deployments", "get secrets", "try patch deployments", "try create pods"];
+    assert_eq!(downstream, [&before[..], &["get deployments"]].concat());
+    assert_eq!(image(&bed.deployment("edge")), NEXT_IMAGE);
+    assert_eq!(bed.report("edge").text("/status/applied/image"), NEXT_IMAGE);
+}
+
+#[test]
+fn six_intervals_take_five_glances_of_2_requests_and_a_check_of_17() {
+    let bed = bed();
+    // Long enough that the time which the looks themselves take cannot cost a glance.
+    let _running = running(&bed, &["edge"], &["--repair-interval=2s"]);
+    let is_start = |request: &Request| request.name == "kube-system";
+    let audits = audits(&bed);
+    let [management, downstream] = until("two checks have begun", || {
+        let all = audits.each_ref().map(requests_for_the_cluster);
+        let starts: Vec<_> = all[1].iter().filter(|request| is_start(request)).map(|it| it.received).collect();
+        let span = *starts.first()?..*starts.get(1)?;
+        Some(all.map(|all| all.into_iter().filter(|it| span.contains(&it.received)).collect::<Vec<_>>()))
+    });
+    let (check, glances) = downstream.split_at(16);
+    assert_eq!(check.iter().filter(|request| request.resource == "pods").count(), 1);
+    assert_eq!(glances.iter().map(|it| &*it.resource).collect::<Vec<_>>(), ["deployments", "secrets"].repeat(5));
+    assert_eq!(management.iter().map(|it| &*it.resource).collect::<Vec<_>>(), ["bundles"]);
+}
+
+#[test]
+fn a_check_of_a_healthy_agent_takes_two_round_trips_on_one_connection() {
+    let bed = bed();
+    let relay = Relay::start(&bed.downstream.user("operator"));
+    bed.kubeconfig_secret("edge", json!({"value": relay.api.kubeconfig().to_string()}));
+    bed.add_cluster("edge", json!({}));
+    let (operator, _agents) = running(&bed, NONE, NO_REPAIRS);
+    bed.wait_for("edge", "Ready");
+    operator.settle();
+
+    relay.set_round_trip(Duration::from_secs(1));
+    let (connections, audit) = (relay.connections(), bed.downstream.audit());
+    let edit = json!({"stringData": {"unrelated": "x"}});
+    operator.shrugs_off(1, || bed.management.patch("secrets", "fleet-default/edge-kubeconfig", edit));
+    let arrivals: Vec<_> = requests(&audit).iter().map(|request| request.received).collect();
+    assert_eq!((arrivals.len(), relay.connections() - connections), (16, 1));
+    // A request that waited for the reply to another would arrive a whole round trip after it.
+    let [first, last] = [arrivals[1..].iter().min(), arrivals[1..].iter().max()].map(Option::unwrap);
+    assert!(last.duration_since(*first).as_secs() < 1, "{arrivals:?}");
 }
 
 #[test]

@@ -71,21 +71,14 @@ fn each_lost_object_is_restored_with_the_smallest_change() {
 }
 
 #[test]
-fn a_healthy_agent_costs_a_fixed_number_of_reads_and_no_write() {
+fn checks_of_a_healthy_agent_write_nothing() {
     let bed = bed();
     let (operator, _agents) = running(&bed, &["edge"], &[]);
-    let (management, downstream) = (bed.management.audit(), bed.downstream.audit());
-    operator.shrugs_off(1, || bed.kubeconfig_secret("edge", json!({"unrelated": "x"})));
-    // Tokens are reviewed on a timer, and one review serves all looks of the same moment.
-    let is_read =
-        |it: &&Request| !["leases", "tokenreviews"].contains(&&*it.resource) && !it.name.starts_with("import-token");
-    let reads = |audit: &Audit| audit.all().iter().filter(is_read).count();
-    assert_eq!((reads(&management), reads(&downstream)), (2, 16));
-
+    let audits = [bed.management.audit(), bed.downstream.audit()];
     drop(operator);
     let _operator = bed.operator(&[OFTEN]);
     wait_for_repair_rounds(&bed, "edge");
-    [management, downstream].iter().for_each(assert_untouched);
+    audits.iter().for_each(assert_untouched);
 }
 
 #[test]

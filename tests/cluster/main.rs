@@ -28,6 +28,7 @@ mod refusals;
 mod registration;
 mod reliability;
 mod rollouts;
+mod shortcuts;
 mod support;
 mod tokens;
 mod upgrades;

@@ -8,7 +8,8 @@ pub const NEXT_IMAGE: &str = "rancher/fleet-agent:v0.16.2";
 
 pub const TOKENS: &str = "clusterregistrationtokens";
 pub const NONE: &[&str] = &[];
-pub const OFTEN: &str = "--repair-interval=400ms";
+/// A whole check then comes about once a second.
+pub const OFTEN: &str = "--repair-interval=150ms";
 pub const FENCE: &str = "cattle-fleet-system/fleet-agentmanagement-lock";
 pub const DENIAL: &str = "not on this cluster";
 
@@ -23,6 +24,19 @@ pub fn running(bed: &Bed, clusters: &[impl AsRef<str>], arguments: &[&str]) -> (
     clusters.iter().for_each(|cluster| drop(bed.wait_for(cluster.as_ref(), "Ready")));
     operator.settle();
     (operator, agents)
+}
+
+/// Like [`running`], with agents that have applied their Bundles and go on doing so.
+pub fn with_deploying_agents(bed: &Bed, clusters: &[&str], arguments: &[&str]) -> (Operator, Kubelet, Delivery) {
+    let (operator, agents) = (bed.operator(arguments), Kubelet::deploying(&bed.downstream));
+    let delivery = Delivery::start(&bed.management);
+    clusters.iter().for_each(|cluster| drop(bed.import(cluster, json!({}))));
+    clusters.iter().for_each(|cluster| drop(bed.wait_for(cluster, "Ready")));
+    until_equal(clusters.len(), || {
+        bed.management.list("bundledeployments", "").iter().filter(|it| it.at("/status/ready") == true).count()
+    });
+    operator.settle();
+    (operator, agents, delivery)
 }
 
 pub fn pod_spec(workload: &Value) -> &Value {
@@ -51,7 +65,7 @@ pub fn assert_contains(text: &str, parts: &[&str]) {
     }
 }
 
-/// Waits until the operator has looked at the agent twice more. It needs a short `--repair-interval`.
+/// Waits until the operator has checked the agent twice more. It needs a short `--repair-interval`.
 pub fn wait_for_repair_rounds(bed: &Bed, namespace: &str) {
     let audit = bed.downstream.audit();
     let is_a_look = |request: &&Request| request.resource == "namespaces" && request.name == namespace;

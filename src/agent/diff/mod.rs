@@ -16,7 +16,7 @@ mod workload;
 
 use jiff::Timestamp;
 
-use self::comparison::{Comparison, EndpointMove};
+use self::comparison::{AGENT_DEADLINE, Comparison, EndpointMove};
 pub use self::{
     leftovers::removal,
     result::{Diff, Phase},
@@ -30,7 +30,10 @@ use super::{
     render::{self, Manifests},
     snapshot::{Snapshot, is_ready},
 };
-use crate::api::{Kind, Write};
+use crate::{
+    api::{Kind, Write},
+    time,
+};
 
 pub fn diff(inputs: &Inputs, manifests: &Manifests, snapshot: &Snapshot, now: Timestamp) -> Diff {
     let mut comparison = Comparison::new(inputs, manifests, snapshot, now);
@@ -48,6 +51,15 @@ pub fn diff(inputs: &Inputs, manifests: &Manifests, snapshot: &Snapshot, now: Ti
     let rest = Comparison { leaves_damage: true, ..comparison }.of_all_parts();
     let left = whole.reasons.iter().filter(|reason| reason.is_damage && !rest.reasons.contains(reason));
     Diff { unrepaired: left.map(|reason| reason.kind).max().unwrap_or_default(), ..rest }
+}
+
+/// For a snapshot of the Bundle and the workload alone, whose agent is to apply the difference itself.
+pub fn of_the_workload(inputs: &Inputs, manifests: &Manifests, snapshot: &Snapshot, now: Timestamp) -> Diff {
+    let comparison = Comparison::new(inputs, manifests, snapshot, now);
+    let wait = Some(AgentState::AwaitingAgent { until: time::after(now, AGENT_DEADLINE) });
+    let mut diff = Diff { wait, bundle: comparison.bundle_write.clone(), ..Diff::default() };
+    comparison.workload(&mut diff);
+    diff
 }
 
 /// The write whose dry run gives [`Snapshot::admitted`], if the diff depends on that.

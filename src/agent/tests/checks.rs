@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{planning::settled, simulation::World};
 use crate::agent::{
     agent_state::{AgentState, Hold},
-    check::Check,
+    check::{Check, Due},
     plan::Outcome,
 };
 
@@ -16,7 +16,7 @@ fn stands(state: AgentState, later: Duration, edit: impl FnOnce(&mut World)) -> 
     world.pacing.repair_interval = INTERVAL;
     let mut check = Check::new(&world.inputs(), Outcome { state, ..Outcome::default() }, None, world.now(), start);
     edit(&mut world);
-    check.is_current(&world.inputs(), start + later)
+    check.due(&world.inputs(), start + later) == Due::Nothing
 }
 
 #[test]

@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use super::reconciler::Reconciler;
 use crate::{
     agent::{
-        agent_state::{AgentState, UP_TO_DATE},
+        agent_state::{APPLYING, AgentState, UP_TO_DATE},
+        field::Field,
         report::Report,
         story,
     },
     api::{
         JsonObject, Kind, ObjectExt, Verb, Write,
         copied_labels::CopiedLabels,
-        fleet_agent::{FleetAgentStatus, StoredFleetAgent},
+        fleet_agent::{Applied, FleetAgentStatus, StoredFleetAgent},
         marks,
         summary::{self, FleetAgentSummary},
     },
@@ -37,20 +38,26 @@ impl Reconciler<'_> {
         let last_seen = cluster.check_in.map(|check_in| Time(time::whole_seconds(check_in.time())));
 
         let is_detailed = |known: &&FleetAgentSummary| {
-            self.memory.unreported.is_empty() && report.is_detailed_in(known) && known.labels == labels.digest()
+            self.memory.unreported.is_empty() && report.has_its_details_in(known) && known.labels == labels.digest()
         };
         if let Some(known) = known.as_deref().filter(is_detailed) {
             let conditions = conditions(known);
-            let has_its_credential = report.has_its_credential_in(known);
-            let is_current = known.conditions == summary::conditions_digest(&conditions) && has_its_credential;
+            let (has_its_credential, is_applied) = (report.has_its_credential_in(known), report.is_detailed_in(known));
+            let is_current =
+                known.conditions == summary::conditions_digest(&conditions) && has_its_credential && is_applied;
             if is_current && !self.is_last_seen_behind(known) {
                 return Ok(());
             }
-            // The usual news is of health and the credential alone, and needs no read. If the cache is behind, a read puts that right.
-            if is_current || (known.deployed_reason == UP_TO_DATE && report.state == AgentState::UpToDate) {
+            // The usual news needs no read: health, the credential, or the end of a change. If the cache is behind, a
+            // read puts that right.
+            let is_usual = known.deployed_reason == if is_applied { UP_TO_DATE } else { APPLYING };
+            if is_current || (is_usual && report.state == AgentState::UpToDate && report.returned.is_none()) {
                 let mut status = json!({"conditions": conditions, "observedGeneration": cluster.generation(), "lastSeen": last_seen});
                 if !has_its_credential {
                     status["credential"] = json!(report.credential);
+                }
+                if let Some(applied) = report.applied.as_ref().filter(|_| !is_applied) {
+                    status["applied"] = replacing(applied);
                 }
                 let write = Write::patch_status(Kind::FleetAgent.id(&cluster.key).with_uid(&known.uid), status);
                 match context.send(&write.at(revision)).await {
@@ -116,6 +123,15 @@ impl Reconciler<'_> {
             self.context.announce(self.cluster.reference(), severity, &reason, &message).await;
         }
     }
+}
+
+/// A merge patch that leaves nothing of whatever was applied before.
+fn replacing(applied: &Applied) -> Value {
+    let sources: Value = Field::all().map(|field| (field.name(), json!(applied.sources.get(field.name())))).collect();
+    let mut patch = json!(applied);
+    [patch["sources"], patch["registration"], patch["shared"]] =
+        [sources, json!(applied.registration), json!(applied.shared)];
+    patch
 }
 
 /// As the API server stores it, which is without nulls. A FleetAgent that is new has no status at all.

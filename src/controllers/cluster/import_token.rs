@@ -25,9 +25,11 @@ impl Reconciler<'_> {
     pub async fn import_token_values(&self) -> Result<BTreeMap<String, String>, Failure> {
         let (context, key) = (self.context, self.cluster.import_token());
         let deadline = time::after(Timestamp::now(), MIN_REMAINING);
-        if context.caches.tokens.get(&key).is_some_and(|token| token.is_live(deadline)) {
-            let values = self.published(|| None).await?;
-            // They may be from a backup, or from before a new signing key.
+        if let Some(token) = context.caches.tokens.get(&key).filter(|token| token.is_live(deadline)) {
+            // The stored values may be from a backup, or from before a new signing key or a new Fleet.
+            let (fleet, namespace) = (context.last_good_fleet_or_defaults(), &context.options.system_namespace);
+            let mut values = TokenValues::new(&token, namespace, &fleet.config, fleet.version_or_newest());
+            values.token = self.published(|| None).await?.token;
             if self.is_import_token(&values.token).await? {
                 return Ok(values.entries());
             }

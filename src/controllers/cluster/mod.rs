@@ -18,8 +18,9 @@ mod removal;
 mod report;
 mod resolve;
 mod revocation;
-mod secret;
+pub mod secret;
 mod self_removal;
+mod shortcuts;
 mod swap;
 
 use std::{
@@ -40,9 +41,11 @@ use super::{
 use crate::{
     agent::{
         agent_state::AgentState,
+        check::Due,
         diff::diff,
         gate::gate,
         inputs::Inputs,
+        new_image,
         plan::{Outcome, plan},
         render::render,
     },
@@ -56,15 +59,30 @@ impl Reconciler<'_> {
         let began = Timestamp::now();
         let mut inputs = self.resolve(began).await?; // 1
         self.keep_record(&inputs).await?;
-        if self.is_check_due(&inputs, Instant::now()) {
+        let due = self.due(&inputs, Instant::now());
+        let glanced = match self.memory.last_check.clone().filter(|_| due == Due::Glance) {
+            Some(last) => self.glance(&inputs, &last.outcome).await.transpose(),
+            None => None,
+        };
+        if let Some(glanced) = glanced {
+            self.remember(&mut inputs, glanced, Due::Glance).map_err(Failure::Transient)?;
+        } else if due != Due::Nothing {
             let checked = self.check(&mut inputs).await;
-            self.remember(&mut inputs, checked).map_err(Failure::Transient)?;
+            self.remember(&mut inputs, checked, Due::Check).map_err(Failure::Transient)?;
         }
         self.report(&inputs, began).await.map_err(Failure::Transient) // 8
     }
 
     async fn check(&mut self, inputs: &mut Inputs) -> Result<Outcome, Failure> {
         self.drop_swap_once_imported(inputs).await?;
+        let is_undisturbed = self.memory.last_check.as_ref().is_none_or(|last| last.has_same_sources(inputs));
+        if is_undisturbed
+            && !self.context.options.is_observing
+            && new_image::is_due(inputs, Timestamp::now())
+            && let Some(outcome) = self.pass_on_image(inputs).await?
+        {
+            return Ok(outcome);
+        }
         let mut manifests = render(inputs.settings()); // 2
         let snapshot = self.observe(inputs, &mut manifests).await?; // 3
         let now = Timestamp::now();

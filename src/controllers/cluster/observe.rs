@@ -1,8 +1,14 @@
 //! Step 3: takes a snapshot of the agent. Nothing here writes, so `--observe` and `plan` run it too.
 
 use jiff::Timestamp;
+use serde::de::DeserializeOwned;
 
-use super::{clocks, downstream::Downstream, reader::Reader, reconciler::Reconciler};
+use super::{
+    clocks,
+    downstream::{self, Downstream},
+    reader::Reader,
+    reconciler::Reconciler,
+};
 use crate::{
     agent::{
         bundle::LiveBundle,
@@ -16,7 +22,7 @@ use crate::{
         settings::Source,
         snapshot::{Access, Snapshot},
     },
-    api::{Cluster, Kind, ObjectExt},
+    api::{Cluster, Kind, ObjectExt, ObjectId, fleet_agent::READY},
     controllers::{credentials, error::Failure},
     digest::Digest,
     fleet::names,
@@ -45,7 +51,8 @@ impl Reconciler<'_> {
             return Ok(snapshot);
         };
         let mut reader = Reader::new(&downstream.client);
-        let read = reader.read_all(inputs.settings(), self.possible_namespaces(inputs)).await;
+        let is_at_rest = inputs.is_settled() && inputs.record.report.ready_reason == READY && inputs.turn().is_none();
+        let read = reader.read_all(inputs.settings(), self.possible_namespaces(inputs), is_at_rest).await;
         read.map_err(|error| downstream.explain(&error))?;
         let (mut snapshot, namespace) = (reader.snapshot, inputs.settings().namespace.value.clone());
         snapshot.bundle = bundle;
@@ -114,15 +121,25 @@ impl Reconciler<'_> {
 
     /// `None` for a cluster that registered itself.
     pub async fn connect(&mut self, inputs: &Inputs) -> Result<Option<Downstream>, Failure> {
+        let Some((downstream, marker)) = self.open(inputs, &downstream::marker()).await? else { return Ok(None) };
+        let downstream = downstream.identified(self.context, marker);
+        check_target(&self.cluster.key, downstream.is_management, &self.context.fleet()?.installation())?;
+        Ok(Some(downstream))
+    }
+
+    /// Like [`Self::connect`], without asking where the kubeconfig leads. It reads this object first.
+    pub async fn open<T: DeserializeOwned>(
+        &mut self,
+        inputs: &Inputs,
+        first: &ObjectId,
+    ) -> Result<Option<(Downstream, Option<T>)>, Failure> {
         let (Some(secret), fleet) = (self.cluster.kubeconfig_secret.clone(), self.context.fleet()?) else {
             return Ok(None);
         };
         let kubeconfig = self.kubeconfig(&secret, &fleet.installation()).await?;
         let (source, settings) = (Kind::Secret.id(&secret).to_string(), inputs.settings());
         let secrets = settings.variables().map(|(_, value)| value.into()).collect();
-        let downstream = Downstream::connect(self.context, source, kubeconfig, *settings.tls_mode, secrets).await?;
-        check_target(&self.cluster.key, downstream.is_management, &fleet.installation())?;
-        Ok(Some(downstream))
+        Ok(Some(Downstream::open(self.context, source, kubeconfig, *settings.tls_mode, secrets, first).await?))
     }
 
     /// Where the agent may have lived before.

@@ -10,7 +10,7 @@ use super::downstream::Downstream;
 use crate::{
     agent::{
         agent_state::AgentState,
-        check::Check,
+        check::{Check, Due},
         gate::Budgets,
         inputs::{Doubt, Inputs},
         plan::Outcome,
@@ -104,30 +104,31 @@ impl<'a> Reconciler<'a> {
         (!self.context.options.is_observing).then(|| self.context.budgets.lock())
     }
 
-    pub fn is_check_due(&mut self, inputs: &Inputs, instant: Instant) -> bool {
-        let Inputs { record, sources, .. } = inputs;
+    pub fn due(&mut self, inputs: &Inputs, instant: Instant) -> Due {
+        let record = &inputs.record;
         // After a restart, a FleetAgent that says what we would say spares the agent's cluster a check.
         if self.memory.last_check.is_none()
             && record.report.ready_reason == READY
-            && record.has_credential_in_use
-            && sources.bundle.is_some_and(|(_, is_deleting)| !is_deleting)
-            && !(sources.is_silent || inputs.turn().is_some())
-            && sources.credential.aged.is_none()
-            && sources.credential.ongoing.is_none()
+            && inputs.has_a_quiet_agent()
             && swapping::wanted(inputs, Timestamp::MIN).is_none()
             && report(inputs, &Outcome::up_to_date()).is_detailed_in(&record.report)
         {
             self.memory.last_check = Some(Check::assumed(inputs, instant));
         }
-        self.memory.last_check.as_mut().is_none_or(|last| {
+        self.memory.last_check.as_mut().map_or(Due::Check, |last| {
             // A Cluster that is blocked by this one must know where this one's kubeconfig leads.
             let is_asked_for = last.is_assumed && !self.context.memories.blocked_by(&self.cluster.key).is_empty();
-            is_asked_for || !last.is_current(inputs, instant)
+            if is_asked_for { Due::Check } else { last.due(inputs, instant) }
         })
     }
 
-    /// Keeps the outcome of a check, for the report and for the next reconciles.
-    pub fn remember(&mut self, inputs: &mut Inputs, checked: Result<Outcome, Failure>) -> Result<(), RequestError> {
+    /// Keeps the outcome of a check or a glance, for the report and for the next reconciles.
+    pub fn remember(
+        &mut self,
+        inputs: &mut Inputs,
+        checked: Result<Outcome, Failure>,
+        of: Due,
+    ) -> Result<(), RequestError> {
         let outcome = set_aside(checked).map(|outcome| outcome.unwrap_or_else(Outcome::failed));
         let is_complete = |it: &Outcome| it.has_settings || it.interim.as_ref().is_some_and(|it| it.is_complete);
         inputs.record.is_underway &= !outcome.as_ref().is_ok_and(is_complete);
@@ -143,8 +144,12 @@ impl<'a> Reconciler<'a> {
         if let AgentState::Failed(problem) = &outcome.state {
             self.context.telemetry.metrics.count_error(problem.cause.name());
         }
-        let check = Check::new(inputs, outcome, self.memory.last_check.as_ref(), Timestamp::now(), Instant::now());
-        self.memory.last_check = Some(check);
+        let last = self.memory.last_check.take();
+        let check = Check::new(inputs, outcome, last.as_ref(), Timestamp::now(), Instant::now());
+        self.memory.last_check = Some(match last.filter(|_| of == Due::Glance) {
+            Some(last) => check.following(&last, inputs),
+            None => check,
+        });
         Ok(())
     }
 }

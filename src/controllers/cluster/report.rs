@@ -94,7 +94,7 @@ impl Reconciler<'_> {
         let standing = if state.problem().is_some() { Standing::Aside } else { Standing::Exempt };
         self.set_position(Position::only(standing, Why::new(state.reason(), "")));
         // What we knew of the agent may not hold when the input is valid again.
-        self.memory.last_check.iter_mut().for_each(|last| last.due = Some(Instant::now()));
+        self.memory.last_check.iter_mut().for_each(|last| last.expire(Instant::now()));
         let retry = state.problem().map(|problem| match problem.cause {
             // Watches show the end of invalid input, but not of a failed request.
             cause if cause.quotes_a_server() => RETRY,

@@ -43,7 +43,7 @@ where
     Connector::new(connector.map_response(|stream| Box::new(stream) as Box<dyn Stream>).map_err(Into::into))
 }
 
-pub fn new(tls: tls::Settings, proxy: Option<&Proxy>, has_tls: bool) -> Connector {
+pub fn new(tls: tls::Settings, proxy: Option<&Proxy>, has_tls: bool, offers_http2: bool) -> Connector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -68,6 +68,8 @@ pub fn new(tls: tls::Settings, proxy: Option<&Proxy>, has_tls: bool) -> Connecto
             boxed(route.map_err(move |error| Fault::of_proxy(&address, &*error)))
         }
     };
+    // Only to the server: a tunnel through a proxy is asked for in HTTP/1.1.
+    let tls = if offers_http2 { tls.offering_http2() } else { tls };
     // hyper lets a connection finish in the background if its request has found another.
     boxed(Timeout::new(tls.over(route), 2 * REQUEST_TIMEOUT))
 }

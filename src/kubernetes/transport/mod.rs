@@ -39,6 +39,8 @@ const SESSION: Duration = Duration::from_secs(60);
 /// By the time that a request on a silently dead connection has timed out, its idle siblings are gone too.
 const IDLE_CONNECTION: Duration = REQUEST_TIMEOUT.saturating_sub(Duration::from_secs(1));
 const READ_BUFFER_BYTES: usize = 64 << 10;
+/// How much of a reply a server may send over HTTP/2 before we read it.
+const STREAM_WINDOW_BYTES: u32 = 128 << 10;
 const NOT_IN_HEADER_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 pub use self::tls::certificates;
@@ -53,6 +55,7 @@ pub struct Transport(Arc<Shared>);
 struct Shared {
     kubeconfig: Kubeconfig,
     proxy: Option<Proxy>,
+    offers_http2: bool,
     session: Mutex<Option<Arc<Session>>>,
 }
 
@@ -80,19 +83,29 @@ pub fn raise_file_limit() {
 impl Transport {
     /// Nothing is sent or run yet.
     pub fn new(kubeconfig: Kubeconfig) -> Result<Self, Refusal> {
+        Self::offering(kubeconfig, false)
+    }
+
+    /// Requests that are sent together share one connection, if the server has HTTP/2. That is for short use: without
+    /// pings, a connection that has silently died would take every later request with it.
+    pub fn multiplexed(kubeconfig: Kubeconfig) -> Result<Self, Refusal> {
+        Self::offering(kubeconfig, true)
+    }
+
+    fn offering(kubeconfig: Kubeconfig, offers_http2: bool) -> Result<Self, Refusal> {
         let proxy = match &*kubeconfig.cluster.proxy_url {
             // A proxy that is meant for the downstream clusters cannot reach our own cluster's Service.
             "" if kubeconfig.origin == Origin::Pod => None,
             "" => Proxy::from_environment(&kubeconfig.url, |name| std::env::var(name).ok())?,
             url => Some(Proxy::from_kubeconfig(url)?),
         };
-        Ok(Self(Arc::new(Shared { kubeconfig, proxy, session: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { kubeconfig, proxy, offers_http2, session: Mutex::default() })))
     }
 
     /// The same server and user, over connections of its own.
     pub fn separate(&self) -> Self {
-        let Shared { kubeconfig, proxy, .. } = &*self.0;
-        Self(Arc::new(Shared { kubeconfig: kubeconfig.clone(), proxy: proxy.clone(), session: Mutex::default() }))
+        let (kubeconfig, proxy) = (self.0.kubeconfig.clone(), self.0.proxy.clone());
+        Self(Arc::new(Shared { kubeconfig, proxy, offers_http2: self.0.offers_http2, session: Mutex::default() }))
     }
 
     /// Equal for those that reach the same server by the same way, as the same user.
@@ -138,7 +151,8 @@ impl Shared {
         let pool = match last.filter(|last| last.certificates == certificates) {
             Some(last) => last.pool.clone(),
             None => {
-                pool(connector::new(tls::Settings::new(&cluster, identity)?, self.proxy.as_ref(), kubeconfig.has_tls()))
+                let tls = tls::Settings::new(&cluster, identity)?;
+                pool(connector::new(tls, self.proxy.as_ref(), kubeconfig.has_tls(), self.offers_http2))
             }
         };
         let mut headers = headers(&user).ok_or(Refusal::new(
@@ -173,6 +187,7 @@ fn pool(connector: Connector) -> Pool {
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(IDLE_CONNECTION)
         .http1_max_buf_size(READ_BUFFER_BYTES)
+        .http2_initial_stream_window_size(STREAM_WINDOW_BYTES)
         .build(connector);
     let service = Decompression::new(client)
         .map_request(|request: Request<Bytes>| request.map(Full::new))

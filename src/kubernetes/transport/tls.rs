@@ -59,6 +59,11 @@ impl Settings {
         Ok(Self { config: Arc::new(config), server_name })
     }
 
+    pub fn offering_http2(mut self) -> Self {
+        Arc::make_mut(&mut self.config).alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        self
+    }
+
     /// Adds TLS to connections for `https` URLs. As in Go, a proxy's are checked like the server's.
     pub fn over<C>(&self, connector: C) -> HttpsConnector<C> {
         HttpsConnector::new(connector, self.config.clone(), false, self.server_name.clone())
