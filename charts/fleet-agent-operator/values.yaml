@@ -47,7 +47,7 @@ fleet:
 # hold:      running agents stay as they are, and new and lost ones get the last known image.
 # hand-back: Fleet's own agent management resumes, until the operator knows the version.
 onUnknownVersion: hold
-# How often each imported agent is checked when nothing suggests a change.
+# How often each imported agent is looked at when nothing suggests a change. Every sixth look is a whole check.
 repairInterval: 10m
 # How long Fleet stays on standby after the operator has stopped.
 fenceDuration: 30m

@@ -9,7 +9,7 @@ use super::{
     agent_state::{ChangeKind, UP_TO_DATE},
     compare::template,
     diff::{self, Diff},
-    endpoint::normalised_url,
+    endpoint::{ca_digest, normalised_url},
     field::Field,
     gate::gate,
     health::Health,
@@ -63,6 +63,8 @@ pub fn diff(inputs: &Inputs, manifests: &Manifests, snapshot: &Snapshot, now: Ti
     let can_restart = Account::of(&credential.token).is_some()
         && credential.cluster.as_ref() == Some(&settings.cluster)
         && normalised_url(&credential.endpoint.url) == normalised_url(&settings.url)
+        // An agent stores no CA where the system's roots suffice.
+        && (credential.endpoint.ca.is_empty() || ca_digest(&credential.endpoint.ca) == ca_digest(&settings.ca))
         && !snapshot.is_credential_revoked;
     let is_delivered = *inputs.pacing.delivery.as_ref()?.manifest_id == snapshot.bundle.as_ref()?.manifest_id();
     let diff = diff::of_the_workload(inputs, manifests, snapshot, now);

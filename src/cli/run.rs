@@ -41,7 +41,7 @@ pub struct Arguments {
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, env = "OPERATOR_LISTEN", default_value = "127.0.0.1:8090", value_name = "ADDRESS")]
     listen: SocketAddr,
-    /// How often to check each imported agent when nothing suggests a change
+    /// How often to look at each imported agent when nothing suggests a change; every sixth look is a whole check
     #[arg(long, env = "OPERATOR_REPAIR_INTERVAL", default_value = "10m", value_parser = positive_duration, value_name = "DURATION")]
     repair_interval: Duration,
     /// The most agents that are repaired in a minute, and the most scheduled rotations

@@ -32,6 +32,8 @@ use self::context::Context;
 
 /// Reconciles that do work at once, per controller. More only queue up in the API server.
 const SLOTS: usize = 16;
+/// An import holds its slot for two seconds if its cluster is 100 ms away, so these pass 16 such clusters a second.
+const CLUSTER_SLOTS: usize = 32;
 
 /// Runs until it is dropped, or can no longer serve.
 pub async fn run(context: Arc<Context>) {
@@ -59,7 +61,7 @@ async fn run_controllers(context: &Arc<Context>) {
     let Context { runners, caches, .. } = &**context;
     let clusters = async {
         cluster::secret::read_ahead(context).await;
-        runners.clusters.run(caches.cluster_store.clone(), SLOTS, context, cluster::reconcile).await;
+        runners.clusters.run(caches.cluster_store.clone(), CLUSTER_SLOTS, context, cluster::reconcile).await;
     };
     if context.options.is_observing {
         return clusters.await;

@@ -19,10 +19,13 @@ use tokio::sync::oneshot;
 
 /// How long a reply may take before the slot is lent.
 pub const OVERDUE: Duration = Duration::from_millis(250);
-/// The same where there is reason to expect a long wait. Sixteen slots then take on 640 such waits a second.
+/// The same where there is reason to expect a long wait. Each slot then takes on 40 such waits a second.
 pub const BRIEF: Duration = Duration::from_millis(25);
 /// The same for all replies of a check together, or for another wait that usually ends at once.
 pub const PATIENCE: Duration = Duration::from_secs(2);
+
+/// A cluster whose reply is overdue by less is only far away.
+const FAR: Duration = Duration::from_millis(500);
 
 tokio::task_local! {
     static SLOT: Cell<Option<Slot>>;
@@ -38,7 +41,10 @@ pub struct Slots {
 #[derive(Default)]
 struct Queue {
     free: usize,
-    /// Those that have lent their slot, by when each is due. One that was away for long can wait as long again.
+    /// Those that have lent their slot for less than [`FAR`]. If new work could pass them, a distant fleet would soon be
+    /// in flight all at once.
+    resuming: VecDeque<oneshot::Sender<Slot>>,
+    /// Those that have lent it for longer, by when each is due. One that was away for long can wait as long again.
     returning: VecDeque<(Instant, oneshot::Sender<Slot>)>,
     /// How many slots such reconciles hold.
     returned: usize,
@@ -69,6 +75,9 @@ impl Queue {
     /// but only for half of the slots: when a region is cut off, hundreds time out together and have reports to write.
     fn next(&mut self, freed: &Slot, count: usize) -> Option<(oneshot::Sender<Slot>, bool)> {
         self.returned -= usize::from(freed.is_returned);
+        if let Some(next) = self.resuming.pop_front() {
+            return Some((next, false));
+        }
         if (2 * self.returned < count || self.new.is_empty())
             && let Some((_, next)) = self.returning.pop_front()
         {
@@ -102,11 +111,13 @@ impl Slots {
             let mut queue = self.queue.lock();
             if let Some(left) = queue.free.checked_sub(1) {
                 queue.free = left;
-                queue.returned += usize::from(away.is_some());
-                return Some(Slot { slots: Some(self.clone()), is_lent: false, is_returned: away.is_some() });
+                let is_returned = away >= Some(FAR);
+                queue.returned += usize::from(is_returned);
+                return Some(Slot { slots: Some(self.clone()), is_lent: false, is_returned });
             }
             match away.map(|away| Instant::now() + away) {
                 None => queue.new.push_back(sender),
+                Some(_) if away < Some(FAR) => queue.resuming.push_back(sender),
                 Some(due) => {
                     let place = queue.returning.partition_point(|(other, _)| *other <= due);
                     queue.returning.insert(place, (due, sender));
@@ -190,10 +201,22 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_that_has_timed_out_holds_up_neither_a_new_reconcile_nor_one_that_was_away_briefly() {
-        let (slots, minute) = (Slots::new(2), Some(Duration::from_secs(60)));
+    fn no_new_reconcile_starts_while_those_of_distant_clusters_wait() {
+        let slots = Slots::new(2);
         let take = |away| Box::pin(slots.clone().take(away));
-        let [first, second] = [minute; 2].map(|away| take(away).now_or_never().unwrap());
+        let running = [None; 2].map(|away| take(away).now_or_never().unwrap());
+        let mut waiting = [None, Some(BRIEF), Some(BRIEF)].map(take);
+        let mut served = || waiting.each_mut().map(|turn| turn.now_or_never());
+        assert!(served().iter().all(Option::is_none));
+        drop(running);
+        assert_eq!(served().map(|slot| slot.is_some()), [false, true, true]);
+    }
+
+    #[test]
+    fn a_crowd_that_has_timed_out_holds_up_neither_a_new_reconcile_nor_one_that_was_away_briefly() {
+        let (slots, minute) = (Slots::new(4), Some(Duration::from_secs(60)));
+        let take = |away| Box::pin(slots.clone().take(away));
+        let [first, second, _third, _fourth] = [minute; 4].map(|away| take(away).now_or_never().unwrap());
         let mut waiting = [minute, minute, None, Some(BRIEF)].map(take);
         let mut served = || waiting.each_mut().map(|turn| turn.now_or_never());
         assert!(served().iter().all(Option::is_none));

@@ -160,7 +160,13 @@ impl Reconciler<'_> {
         if diff.kind() == ChangeKind::None {
             return outcome;
         }
-        let outcome = Outcome { state: AgentState::Differs, pending: diff.kind(), has_settings: false, ..outcome };
+        let outcome = Outcome {
+            state: AgentState::Differs,
+            pending: diff.kind(),
+            has_settings: false,
+            expected: None,
+            ..outcome
+        };
         if !self.memory.last_check.as_ref().is_some_and(|last| last.is_repeated_by(inputs, &outcome)) {
             let change = report::change(&diff.reasons, diff.is_repair(), &inputs.desired.described, now);
             tracing::info!(change = change.kind, "would change {}", report::summary(&change));
