@@ -110,7 +110,8 @@ impl Check {
     pub fn following(mut self, last: &Self, inputs: &Inputs) -> Self {
         if self.repeats > 0 {
             let latest = last.glances_until.and_then(|until| until.checked_add(inputs.pacing.repair_interval / 2));
-            (self.glances_until, self.due) = (last.glances_until, self.due.into_iter().chain(latest).min());
+            self.glances_until = self.glances_until.min(last.glances_until);
+            self.due = self.due.into_iter().chain(latest).min();
         }
         self
     }

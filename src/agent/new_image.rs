@@ -29,7 +29,8 @@ pub fn is_due(inputs: &Inputs, now: Timestamp) -> bool {
     let Inputs { sources, pacing, record, .. } = inputs;
     let mut restart = Diff { would_restart: true, is_working: true, is_well: true, ..Diff::default() };
     restart.because(ChangeKind::Rollout, Field::Image, "");
-    [UP_TO_DATE, "Held"].contains(&&*record.report.deployed_reason)
+    // A change that was held may have damage waiting with it.
+    record.report.deployed_reason == UP_TO_DATE
         && record.report.healthy_reason == <&str>::from(Health::CheckingIn)
         && inputs.has_a_quiet_agent()
         && inputs.settings().is_imported

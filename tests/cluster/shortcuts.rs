@@ -91,3 +91,21 @@ fn another_setting_that_changes_with_the_image_arrives_in_the_same_restart() {
     assert_contains(bed.downstream.get("configmaps", "edge/fleet-agent").text("/data/config"), &["7m"]);
     until_equal(starts + 1, || agents.starts("edge"));
 }
+
+#[test]
+fn an_import_token_that_was_damaged_while_the_operator_was_down_is_replaced_when_it_is_needed() {
+    let bed = bed();
+    let (operator, _agents) = running(&bed, &["edge", "other"], NO_REPAIRS);
+    drop(operator);
+    // A start checks the oldest token, so one of the two is taken on trust.
+    for name in ["edge", "other"] {
+        let key = format!("{WORKSPACE}/import-token-{name}");
+        bed.management.patch("secrets", &key, json!({"stringData": {"values": "lost"}}));
+    }
+    let operator = bed.operator(NO_REPAIRS);
+    operator.settle();
+    for name in ["edge", "other"] {
+        bed.edit(name, json!({"redeployAgentGeneration": 1}));
+        bed.wait_for_history(name, &["Reregister redeployAgentGeneration"]);
+    }
+}

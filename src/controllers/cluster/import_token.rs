@@ -29,7 +29,10 @@ impl Reconciler<'_> {
             // The stored values may be from a backup, or from before a new signing key or a new Fleet.
             let (fleet, namespace) = (context.last_good_fleet_or_defaults(), &context.options.system_namespace);
             let mut values = TokenValues::new(&token, namespace, &fleet.config, fleet.version_or_newest());
-            values.token = self.published(|| None).await?.token;
+            values.token = match token.has_values() {
+                true => TokenValues::stored_in(context.get(&key).await?.as_ref()).token,
+                false => self.published(|| None).await?.token,
+            };
             if self.is_import_token(&values.token).await? {
                 return Ok(values.entries());
             }

@@ -13,6 +13,7 @@ use k8s_openapi::api::{
     rbac::v1::{ClusterRole, ClusterRoleBinding},
     scheduling::v1::PriorityClass,
 };
+use tokio::sync::Semaphore;
 
 use crate::{
     agent::{
@@ -31,6 +32,9 @@ const MAX_FORMER_CANDIDATES: usize = 12;
 
 /// Evicted pods pile up by the hundred, and say nothing about the agent.
 const UNFINISHED: &str = "status.phase!=Failed,status.phase!=Succeeded";
+
+/// How many checks may send their reads at once. Without HTTP/2 each read takes a connection.
+static AT_ONCE: Semaphore = Semaphore::const_new(32);
 
 /// A request that has not been sent, and the objects that it will find.
 type Read<'a> = BoxFuture<'a, Result<Vec<Object>, RequestError>>;
@@ -121,8 +125,9 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Returns `false`, and keeps nothing, if the agent is not as it was left.
+    /// Returns `false`, and keeps nothing, if the agent is not as it was left, or too many checks are doing this.
     async fn read_at_once(&mut self, settings: &Settings) -> Result<bool, RequestError> {
+        let Ok(_permit) = AT_ONCE.try_acquire() else { return Ok(false) };
         let (namespace, has_service) = (settings.namespace.as_str(), settings.version.has(Feature::SplitContainers));
         let mut reads =
             vec![self.get::<Namespace>("", namespace), self.get::<PriorityClass>("", names::PRIORITY_CLASS)];

@@ -134,6 +134,10 @@ impl<'a> Reconciler<'a> {
         inputs.record.is_underway &= !outcome.as_ref().is_ok_and(is_complete);
         self.memory.underway = inputs.record.is_underway.then_some(inputs.desired.digest);
         self.memory.evidence = inputs.record.evidence.boxed();
+        if outcome.is_err() {
+            // It may have made some of its writes, which no glance would show.
+            self.memory.last_check.iter_mut().for_each(|last| last.expire(Instant::now()));
+        }
         let outcome = outcome?;
         if let Some((heard_at, about)) = inputs.heard_at.zip(outcome.health.overlap_since) {
             self.memory.doubt = Some(Box::new(Doubt { heard_at, about }));
