@@ -61,7 +61,7 @@ extraEnv: []
 
 # With two, one stands by, and a PodDisruptionBudget keeps one running.
 replicas: 1
-# Enough for 1,500 clusters. docs/performance.md has the sizes for more.
+# Enough for 1,000 clusters. docs/performance.md has the sizes for more.
 resources:
   requests:
     cpu: 50m
