@@ -2,7 +2,7 @@
 WITH_TOOLS = TEST_BIN=$$(scripts/install-tools $@) && export TEST_BIN &&
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: demo test bench soak fuzz interop lint lint-scripts audit generate dist
+.PHONY: demo test bench soak fuzz interop upgrade lint lint-scripts audit generate dist
 
 demo:
 	cargo build --locked --workspace --bins --examples
@@ -36,6 +36,11 @@ fuzz-%:
 # Needs FLEET_BIN: see docs/compatibility.md.
 interop:
 	$(WITH_TOOLS) cargo test --locked --workspace --test interop
+
+# Needs FLEET_BIN too, and an earlier release's binary in OLD_BIN.
+upgrade:
+	cargo build --locked --workspace --bins --examples
+	$(WITH_TOOLS) $(TARGET)/debug/examples/upgrade "$(OLD_BIN)" $(TARGET)/debug/fleet-agent-operator
 
 lint:
 	cargo fmt --all --check

@@ -17,7 +17,7 @@ mod move_to;
 mod onboarding;
 mod output;
 mod plan;
-mod redaction;
+pub mod redaction;
 mod release;
 mod render;
 mod revoke;

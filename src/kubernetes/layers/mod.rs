@@ -4,7 +4,7 @@ mod call;
 mod fence;
 mod pages;
 mod pause;
-mod reply;
+pub mod reply;
 mod retry;
 mod watches;
 

@@ -114,7 +114,7 @@ struct Typed {
 }
 
 /// Tells Kubernetes's refusals from those of whatever stands in front of it.
-fn answer(head: &Parts, text: &[u8]) -> Answer {
+pub fn answer(head: &Parts, text: &[u8]) -> Answer {
     #[derive(Default, Deserialize)]
     struct Status {
         kind: Option<String>,

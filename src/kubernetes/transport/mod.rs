@@ -4,9 +4,9 @@
 
 mod connector;
 mod exec;
-mod proxy;
+pub mod proxy;
 mod tls;
-mod verifier;
+pub mod verifier;
 
 use std::{
     sync::Arc,
