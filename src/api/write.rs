@@ -49,8 +49,9 @@ impl Write {
         Self { id, verb: Verb::Patch(patch) }
     }
 
-    pub fn patch_status(Reference { id, uid }: Reference, status: impl Serialize) -> Self {
-        Self { id, verb: Verb::PatchStatus(json!({"metadata": {"uid": uid}, "status": status})) }
+    /// The API server ignores a UID here, so only [`Write::at`] keeps it from changing a successor.
+    pub fn patch_status(id: ObjectId, status: impl Serialize) -> Self {
+        Self { id, verb: Verb::PatchStatus(json!({"status": status})) }
     }
 
     pub fn delete(Reference { id, uid }: Reference) -> Self {

@@ -7,7 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     context::Context,
@@ -115,15 +115,23 @@ async fn provide(context: &Context, token: &Token) -> Result<bool, Failure> {
     }
     if token.status.secret_name != token.name() || token.status.expires != token.stated_expiry() {
         let status = json!({"secretName": token.name(), "expires": token.stated_expiry().map(time::format)});
-        context.send(&Write::patch_status(token.reference(), status)).await?;
+        write_status(context, token, status).await?;
     }
     Ok(true)
+}
+
+/// On a successor, the status would vouch for this token's values.
+async fn write_status(context: &Context, token: &Token, status: Value) -> Result<(), RequestError> {
+    if let Some(revision) = context.caches.tokens.revision_if(&token.key(), |it| it.uid() == token.uid()) {
+        context.send(&Write::patch_status(token.id(), status).at(revision)).await?;
+    }
+    Ok(())
 }
 
 /// Values whose token is dead would install an agent that can never register.
 async fn withdraw_values(context: &Context, token: &Token) -> Result<(), RequestError> {
     if token.has_values() {
-        context.send(&Write::patch_status(token.reference(), json!({"secretName": null}))).await?;
+        write_status(context, token, json!({"secretName": null})).await?;
     }
     let id = Kind::Secret.id(&token.key());
     if let Some(values) = context.caches.member(&id).filter(|values| values.owner == token.id()) {

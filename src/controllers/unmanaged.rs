@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::{
     api::{
-        ObjectExt, Reference, Write,
+        ObjectExt, ObjectId, Write,
         agent_policy::StoredPolicy,
         fleet_agent::{StoredFleetAgent, not_managed},
     },
@@ -17,13 +17,14 @@ use crate::{
 const AT_ONCE: usize = 16;
 
 pub async fn mark_all(client: Client) -> Result<(), RequestError> {
-    let of_report = |it: StoredFleetAgent| mark(it.reference(), &it.status.conditions);
+    let of_report = |it: StoredFleetAgent| mark(it.id(), &it.status.conditions);
     send_all(&client, client.list_all(Selector::default(), of_report).await).await?;
-    let of_policy = |it: StoredPolicy| mark(it.reference(), &it.status.conditions);
+    let of_policy = |it: StoredPolicy| mark(it.id(), &it.status.conditions);
     send_all(&client, client.list_all(Selector::default(), of_policy).await).await
 }
 
-fn mark(object: Reference, conditions: &[Condition]) -> Option<Write> {
+/// It holds for a newer object of the same name too.
+fn mark(object: ObjectId, conditions: &[Condition]) -> Option<Write> {
     Some(Write::patch_status(object, json!({"conditions": not_managed(conditions, Timestamp::now())?})))
 }
 

@@ -182,6 +182,11 @@ impl<T: Clone + Send + Sync + 'static> Cache<T> {
         self.content.read().entries.get(key).map_or(0, |entry| entry.revision)
     }
 
+    /// For a write to an object that may have been replaced since it was looked up.
+    pub fn revision_if(&self, key: &Key, is_the_same: impl Fn(&T) -> bool) -> Option<u64> {
+        self.content.read().entries.get(key).filter(|entry| is_the_same(&entry.value)).map(|entry| entry.revision)
+    }
+
     pub fn find(&self, index_key: &Key) -> Vec<(Key, Arc<T>)> {
         let content = self.content.read();
         let keys = content.indexed(index_key);

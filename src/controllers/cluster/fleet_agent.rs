@@ -59,7 +59,7 @@ impl Reconciler<'_> {
                 if let Some(applied) = report.applied.as_ref().filter(|_| !is_applied) {
                     status["applied"] = replacing(applied);
                 }
-                let write = Write::patch_status(Kind::FleetAgent.id(&cluster.key).with_uid(&known.uid), status);
+                let write = Write::patch_status(Kind::FleetAgent.id(&cluster.key), status);
                 match context.send(&write.at(revision)).await {
                     Err(error) if error.is_stale_view() => {}
                     Err(error) => return Err(error),
@@ -81,7 +81,7 @@ impl Reconciler<'_> {
         let new = FleetAgentStatus { conditions, observed_generation, ..report.status(old, &self.memory.unreported) };
         if let Some(mut status) = json::merge_patch(&stored_form(old), &stored_form(&new)) {
             status["lastSeen"] = json!(last_seen);
-            context.send(&Write::patch_status(live.reference(), status).at(live.revision())).await?;
+            context.send(&Write::patch_status(live.id(), status).at(live.revision())).await?;
         }
         let count = std::mem::take(&mut self.memory.unreported).len();
         self.announce(story::news(report, &was, &new.changes[..count.min(new.changes.len())])).await;

@@ -203,10 +203,8 @@ impl Reconciler<'_> {
         else {
             return Ok(());
         };
-        let stored = self
-            .context
-            .send(&Write::patch_status(self.cluster.reference(), status).at(self.cluster.revision()))
-            .await?;
+        let stored =
+            self.context.send(&Write::patch_status(self.cluster.id(), status).at(self.cluster.revision())).await?;
         // An older CRD drops fields that it does not know. Writing them again would never end.
         let stored = serde_json::from_value(stored).ok();
         self.memory.pruned_status = stored.as_ref().and_then(patch).as_ref().map(Digest::of_json);

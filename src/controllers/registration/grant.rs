@@ -74,9 +74,11 @@ impl Grant<'_> {
 
         let is_granted = request.is_granted || (is_ready && fate == Fate::Current);
         let is_due = is_ready || members::remaining(request.created, members::PATIENCE).is_none();
-        if is_granted != request.is_granted || (request.cluster.is_none() && is_due) {
+        if (is_granted != request.is_granted || (request.cluster.is_none() && is_due))
+            && let Some(revision) = context.caches.registrations.revision_if(&request.key, |it| it.uid == request.uid)
+        {
             let status = json!({"clusterName": cluster.key.name(), "granted": is_granted.then_some(true)});
-            context.send(&Write::patch_status(request.reference(), status)).await?;
+            context.send(&Write::patch_status(request.reference().id, status).at(revision)).await?;
         }
         Ok(is_ready)
     }

@@ -90,11 +90,10 @@ pub fn new(
 }
 
 pub async fn write(context: &Context, policy: &Policy, new: AgentPolicyStatus) -> Result<(), RequestError> {
-    if new == policy.status {
-        return Ok(());
-    }
+    let revision = context.caches.policies.revision_if(&policy.key, |it| it.uid == policy.uid);
+    let Some(revision) = revision.filter(|_| new != policy.status) else { return Ok(()) };
     let reference = Kind::AgentPolicy.id(&policy.key).with_uid(&policy.uid);
-    context.send(&Write::patch_status(reference.clone(), &new)).await?;
+    context.send(&Write::patch_status(reference.id.clone(), &new).at(revision)).await?;
 
     let (old, Some(new)) = (policy.status.rollout.clone().unwrap_or_default(), new.rollout) else { return Ok(()) };
     let (severity, reason, news) = match &*new.phase {

@@ -21,13 +21,13 @@ pub const REGISTRATION: &str = "cattle-fleet-clusters-system";
 pub const WORKSPACE: &str = "fleet-default";
 pub const IMAGE: &str = "rancher/fleet-agent:v0.16.1";
 
-/// Tests mostly wait, so a few run at once. Each pair takes about 1.5 GiB.
-const POOL_SIZE: usize = 3;
-
 type Planes = [Arc<Plane>; 2];
 
 /// The pairs that are free, and how many more may be started.
-static POOL: Mutex<(Vec<Planes>, usize)> = Mutex::new((Vec::new(), POOL_SIZE));
+static POOL: LazyLock<Mutex<(Vec<Planes>, usize)>> = LazyLock::new(|| {
+    let threads = std::env::var("RUST_TEST_THREADS").ok().and_then(|text| text.parse().ok());
+    Mutex::new((Vec::new(), threads.unwrap_or(4)))
+});
 static RETURNED: Condvar = Condvar::new();
 
 static OUR_OBJECTS: LazyLock<Vec<Value>> = LazyLock::new(|| read_all("crds"));

@@ -1,7 +1,7 @@
 //! The operator acts on an old view, or loses a reply.
 
 use std::sync::{
-    Arc,
+    Arc, Once,
     atomic::{AtomicUsize, Ordering},
 };
 
@@ -30,6 +30,37 @@ fn an_old_view_never_deletes_a_successor_of_the_same_name() {
         audit.writes_to("clusterregistrationtokens").into_iter().find(|write| write.verb == "delete")
     });
     assert!(deletion.code == 409 && bed.management.has("clusterregistrationtokens", &old.key()));
+}
+
+/// The API server ignores the UID in such a patch.
+#[test]
+fn an_old_view_never_writes_the_status_of_a_successor() {
+    let bed = bed();
+    let mut rig = Rig::new(&bed, &[]);
+    rig.restart();
+    for (kind, key, spec) in [
+        ("ClusterRegistration", "fleet-default/request", json!({"clientID": "id", "clientRandom": "random"})),
+        ("ClusterRegistrationToken", "fleet-default/join", json!({"ttl": "1h"})),
+        ("AgentPolicy", "fleet-default/default", json!({})),
+    ] {
+        let (management, audit, object) = (bed.management.clone(), bed.management.audit(), json!({"spec": spec}));
+        let (status, replacement, successor) = (format!("{}/status", resource_of(kind)), Once::new(), object.clone());
+        rig.rule(move |_, call| {
+            if call.is_write()
+                && call.path.contains(&format!("/{}/", resource_of(kind)))
+                && call.path.contains("/status")
+            {
+                replacement.call_once(|| {
+                    management.delete(&resource_of(kind), key);
+                    management.add(kind, key, successor.clone());
+                });
+            }
+            Fault::None
+        });
+        bed.management.add(kind, key, object);
+        assert_eq!(until("it tries", || audit.writes_to(&status).into_iter().next()).code, 409, "{kind}");
+        until("the successor gets its own", || bed.management.get(&resource_of(kind), key)["status"].is_object());
+    }
 }
 
 /// An agent that starts with a working credential discards any bootstrap Secret.
