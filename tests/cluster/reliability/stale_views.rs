@@ -39,8 +39,8 @@ fn an_old_view_never_writes_the_status_of_a_successor() {
     let mut rig = Rig::new(&bed, &[]);
     rig.restart();
     for (kind, key, spec) in [
-        ("ClusterRegistration", "fleet-default/request", json!({"clientID": "id", "clientRandom": "random"})),
         ("ClusterRegistrationToken", "fleet-default/join", json!({"ttl": "1h"})),
+        ("ClusterRegistration", "fleet-default/request", json!({"clientID": "id", "clientRandom": "random"})),
         ("AgentPolicy", "fleet-default/default", json!({})),
     ] {
         let (management, audit, object) = (bed.management.clone(), bed.management.audit(), json!({"spec": spec}));
