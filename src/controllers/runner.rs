@@ -161,14 +161,12 @@ impl Runner {
         F: Future<Output = Requeue> + Send + 'static,
     {
         let (objects, context) = (store.clone(), context.clone());
-        let find = move |key: &Key| objects.get(&ObjectRef::new(key.name()).within(key.namespace()));
-        let lookup = find.clone();
         // The object may have changed, or gone, while its reconcile waited for a slot.
         let reconcile = move |key: Key| {
-            let work = find(&key).map(|object| reconcile(object, context.clone()));
+            let work = objects.get(&object_ref(&key)).map(|object| reconcile(object, context.clone()));
             async { if let Some(work) = work { work.await } else { Ok(None) } }
         };
-        self.control(store, slots, move |key| lookup(key).as_deref().cloned(), reconcile).await;
+        self.control(store, slots, |_| {}, reconcile).await;
     }
 
     /// For work that has a key but no object, such as all requests of one agent, or what a deleted object has left.
@@ -183,9 +181,7 @@ impl Runner {
         writer.lock().apply_watcher_event(&Event::InitDone);
         let (store, subjects, runner, context) =
             (writer.lock().as_reader(), writer.clone(), self.clone(), context.clone());
-        let add = move |key: &Key| {
-            Some(subject(key)).inspect(|it| subjects.lock().apply_watcher_event(&Event::Apply(it.clone())))
-        };
+        let add = move |key: &Key| subjects.lock().apply_watcher_event(&Event::Apply(subject(key)));
         let reconcile = move |key: Key| {
             let (writer, runner) = (writer.clone(), runner.clone());
             reconcile(key.clone(), context.clone()).inspect(move |result| {
@@ -202,20 +198,18 @@ impl Runner {
         self: &Arc<Self>,
         store: Store<K>,
         slots: usize,
-        object: impl Fn(&Key) -> Option<K> + Send + 'static,
+        on_wake: impl Fn(&Key) + Send + 'static,
         reconcile: impl Fn(Key) -> F + Send + Sync + 'static,
     ) where
         K: Readable + Sync,
         F: Future<Output = Requeue> + Send + 'static,
     {
         let (Some(keys), runner) = (self.receiver.lock().take(), self.clone()) else { return };
-        let woken = keys.filter_map(move |key| {
+        // A deleted object is woken too. That takes the place of its timer, which would be kept until it ran out.
+        let woken = keys.map(move |key| {
             runner.update(|waiting| waiting.insert(key.clone(), Waiting::InController));
-            let object = object(&key);
-            if object.is_none() {
-                runner.forget(&key);
-            }
-            ready(object.map(Ok))
+            on_wake(&key);
+            object_ref(&key)
         });
         let in_flight = if self.lends_slots { MAX_IN_FLIGHT } else { slots as u16 };
         let (slots, reconcile) = (Slots::new(slots), Arc::new(reconcile));
@@ -223,7 +217,8 @@ impl Runner {
             let (slots, reconcile, key) = (slots.clone(), reconcile.clone(), object.key());
             async move { slots.run(|| runner.attempt(&key, || reconcile(key.clone()))).await }
         };
-        Controller::for_stream(woken, store)
+        Controller::for_stream(futures::stream::empty(), store)
+            .reconcile_on(woken)
             .with_config(Config::default().concurrency(in_flight))
             .run(reconcile, |object, error, runner| runner.retry(&object.key(), error), self.clone())
             .for_each(|result| {
@@ -277,6 +272,12 @@ impl Runner {
     fn label(&self, key: &Key) -> Key {
         if self.hides_names { key.sibling(&Digest::of(key.name()).to_string()) } else { key.clone() }
     }
+}
+
+fn object_ref<K: Readable>(key: &Key) -> ObjectRef<K> {
+    let mut reference = ObjectRef::new(key.name());
+    reference.namespace = key.metadata().namespace;
+    reference
 }
 
 #[cfg(test)]

@@ -69,9 +69,8 @@ pub fn connect(context: &Arc<Context>) {
         }
     });
     listen(context, &caches.tokens, |context, key, old, new| {
-        if new.is_some() {
-            context.runners.tokens.wake(key);
-        } else {
+        context.runners.tokens.wake(key);
+        if new.is_none() {
             context.checked_values.lock().remove(key);
             let cluster = old.and_then(|token| token.cluster.as_ref());
             cluster.inspect(|cluster| context.note_outcome(cluster, Source::Token, Instant::now(), None));
