@@ -63,7 +63,9 @@ trait Source<T>: Send + Sync {
 }
 
 fn version<K: Readable, T>(object: K, slim: fn(K) -> Option<T>) -> Version<T> {
-    Version { key: object.key().shared(), revision: object.revision(), value: slim(object) }
+    // A `Store` would panic on an object without a name.
+    let has_name = !object.key().name().is_empty();
+    Version { key: object.key().shared(), revision: object.revision(), value: slim(object).filter(|_| has_name) }
 }
 
 impl<K: Readable, T: Send + 'static> Source<T> for fn(K) -> Option<T> {
@@ -391,6 +393,13 @@ mod tests {
         cache.handle(Event::Apply(object("a", 7)));
         cache.handle(deletion("a", 8));
         assert_eq!(store.state().iter().map(|object| object.revision()).collect::<Vec<_>>(), [9]);
+    }
+
+    #[test]
+    fn an_object_without_a_name_is_left_out() {
+        let (cache, store) = cache();
+        cache.assume(&serde_json::json!({"metadata": {}}));
+        assert!(cache.values().is_empty() && store.is_empty());
     }
 
     #[test]
