@@ -18,14 +18,6 @@ fn imported() -> [(&'static str, Value); 4] {
     ]
 }
 
-/// Whether the real agent has applied its own Bundle, which may restart it.
-fn is_at_rest(bed: &Bed, cluster: &str) -> bool {
-    let key = format!("{}/fleet-agent-{cluster}", bed.cluster(cluster).text("/status/namespace"));
-    let delivered = bed.management.get("bundledeployments", &key);
-    delivered.at("/spec/deploymentID") == delivered.at("/status/appliedDeploymentID")
-        && delivered.at("/status/ready") == true
-}
-
 /// What a restart, a new registration or a new Bundle would change.
 fn identities(bed: &Bed) -> Vec<String> {
     let lists = [
@@ -52,7 +44,8 @@ fn main() {
     bed.install_by_hand(&fleet.image(), SYSTEM, &bed.token("join"));
     let own = until("its Cluster appears", || bed.management.list("clusters", "").pop()).name().to_owned();
     let names = imported().map(|(name, spec)| bed.import(name, spec).name().to_owned());
-    until("the real agents are at rest", || is_at_rest(&bed, "real") && is_at_rest(&bed, &own));
+    // Applying its own Bundle may restart an agent.
+    until("the real agents are at rest", || bed.has_applied_its_bundle("real") && bed.has_applied_its_bundle(&own));
     names.iter().chain([&own]).for_each(|name| drop(bed.wait_for(name, "Ready")));
     until_equal(names.len() + 1, || bed.downstream.list("pods", "").len());
     earlier.settle();
