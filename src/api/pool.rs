@@ -5,8 +5,8 @@ use std::{collections::HashSet, sync::LazyLock};
 use arcstr::ArcStr;
 use parking_lot::Mutex;
 
-/// Texts that nobody uses are dropped each time this much has been added.
-const SWEEP_BYTES: usize = 128 << 10;
+/// Texts that nobody uses are dropped each time the pool has grown by this much, and by an eighth.
+const SWEEP_BYTES: usize = 16 << 10;
 
 static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
 
@@ -17,6 +17,8 @@ pub fn shared(text: &str) -> ArcStr {
 #[derive(Default)]
 struct Pool {
     texts: HashSet<ArcStr>,
+    /// What the last sweep left.
+    kept_bytes: usize,
     added_bytes: usize,
 }
 
@@ -26,9 +28,9 @@ impl Pool {
             return known.clone();
         }
         self.added_bytes += text.len();
-        if self.added_bytes > SWEEP_BYTES {
-            self.added_bytes = 0;
+        if self.added_bytes > SWEEP_BYTES.max(self.kept_bytes / 8) {
             self.texts.retain(|text| ArcStr::strong_count(text) > Some(1));
+            (self.kept_bytes, self.added_bytes) = (self.texts.iter().map(|text| text.len()).sum(), 0);
         }
         let new = ArcStr::from(text);
         self.texts.insert(new.clone());

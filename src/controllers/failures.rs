@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Longer than an API server's restart or a webhook's.
-const LASTING: Duration = Duration::from_secs(10);
+pub const LASTING: Duration = Duration::from_secs(10);
 const ATTEMPTS: u32 = 2;
 /// On a busy day a few conflicts in a row can take as long.
 const CONFLICTS: u32 = 8;

@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::{gauge::Gauge, histogram::Histogram};
 use tracing::Instrument as _;
 
-use super::error::Requeue;
+use super::{error::Requeue, failures::LASTING};
 use crate::{
     api::{Key, ObjectExt},
     digest::Digest,
@@ -70,7 +70,8 @@ pub struct Runner {
     sender: UnboundedSender<Key>,
     receiver: Mutex<Option<UnboundedReceiver<Key>>>,
     waiting: Mutex<HashMap<Key, Waiting>>,
-    failures: Mutex<HashMap<Key, u32>>,
+    /// When each key began to fail, and how often it has since.
+    failures: Mutex<HashMap<Key, (Instant, u32)>>,
     telemetry: Arc<Telemetry>,
     depth: Gauge,
     running: Gauge,
@@ -250,8 +251,9 @@ impl Runner {
 
     /// The controller's error policy.
     fn retry(&self, key: &Key, error: &Failed) -> Action {
-        let attempts =
-            *self.failures.lock().entry(key.clone()).and_modify(|count| *count = count.saturating_add(1)).or_default();
+        let once_more = |(_, count): &mut (Instant, u32)| *count = count.saturating_add(1);
+        let (since, attempts) =
+            *self.failures.lock().entry(key.clone()).and_modify(once_more).or_insert((Instant::now(), 0));
         let (controller, object, metrics) = (self.name, self.label(key), &self.telemetry.metrics);
         match error {
             Failed::Request(error) if error.is_stale_view() && attempts < QUIET_RETRIES => {
@@ -266,12 +268,18 @@ impl Runner {
                 tracing::error!(controller, %object, "{error}");
             }
         }
-        Action::requeue(time::jittered(time::backoff(FIRST_RETRY, attempts, LAST_RETRY)))
+        Action::requeue(retry_delay(attempts, since.elapsed()))
     }
 
     fn label(&self, key: &Key) -> Key {
         if self.hides_names { key.sibling(&Digest::of(key.name()).to_string()) } else { key.clone() }
     }
+}
+
+/// Only an attempt can report a lasting failure, so one is made as soon as it has lasted.
+fn retry_delay(attempts: u32, failing_for: Duration) -> Duration {
+    let backoff = time::jittered(time::backoff(FIRST_RETRY, attempts, LAST_RETRY));
+    LASTING.checked_sub(failing_for).map_or(backoff, |left| backoff.min(left))
 }
 
 fn object_ref<K: Readable>(key: &Key) -> ObjectRef<K> {
@@ -306,6 +314,12 @@ mod tests {
             () = runner.run_by_key(slots, &log, reconcile) => unreachable!(),
             seen = seen.take(count).collect() => (seen, telemetry.metrics.encode()),
         }
+    }
+
+    #[test]
+    fn many_early_failures_do_not_put_off_the_attempt_that_reports_them() {
+        assert_eq!(retry_delay(20, Duration::from_secs(3)), Duration::from_secs(7));
+        assert!(retry_delay(20, Duration::from_secs(11)) > LAST_RETRY / 2);
     }
 
     #[tokio::test]

@@ -152,6 +152,7 @@ async fn write_values(context: &Context, token: &Token) -> Result<bool, Failure>
     // An import token is tried before each use, so a start takes its values on trust.
     let cluster = token.cluster.as_ref().and_then(|cluster| context.caches.clusters.get(cluster));
     if cluster.is_some_and(|cluster| cluster.import_token() == key)
+        && context.caches.tokens.get(&key).is_some()
         && token.has_values()
         && revision().is_some()
         && context.signing_keys.last_refused().is_none()

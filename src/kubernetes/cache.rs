@@ -122,6 +122,7 @@ struct Entry<T> {
     value: Arc<T>,
     revision: u64,
     epoch: u32,
+    origin: Origin,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -271,12 +272,30 @@ impl<T: Clone + Send + Sync + 'static> Cache<T> {
         if let Some(value) = &new {
             let epoch = content.epoch;
             content.index.extend((self.index)(value).into_iter().map(|index_key| (index_key.shared(), key.clone())));
-            content.entries.insert(key.clone(), Entry { value: value.clone(), revision, epoch });
+            content.entries.insert(key.clone(), Entry { value: value.clone(), revision, epoch, origin });
         }
         drop(content);
         if (new.is_some() && revision != known) || old.is_some() != new.is_some() {
             self.status.send_modify(|_| {});
             self.listener.get().inspect(|listener| listener(&key, old.as_deref(), new.as_deref()));
+        }
+    }
+
+    /// An object that we wrote during a list, and that was deleted before the server made the list, is in no event.
+    async fn confirm_replies(&self, client: &Client) {
+        let unconfirmed: Vec<(Key, u64)> = {
+            let content = self.content.read();
+            let replies =
+                content.entries.iter().filter(|(_, it)| (it.origin, it.epoch) == (Origin::Reply, content.epoch));
+            replies.map(|(key, entry)| (key.clone(), entry.revision)).collect()
+        };
+        for (key, revision) in unconfirmed {
+            match client.get_json::<Value>(&self.kind.id(&key)).await {
+                Ok(None) => self.apply(Version { key, revision, value: None }, Origin::Watch),
+                Ok(Some(_)) => {}
+                // The watch waits meanwhile.
+                Err(_) => return,
+            }
         }
     }
 
@@ -338,10 +357,15 @@ impl<T: Clone + Send + Sync + 'static> AnyCache for Cache<T> {
     }
 
     fn run(&self, client: &Client) -> BoxFuture<'_, ()> {
-        Box::pin(self.source.watch(client, self.selector()).for_each(move |event| {
-            event.map_or_else(|error| self.report(&error), |event| self.handle(event));
-            std::future::ready(())
-        }))
+        let (mut events, client) = (self.source.watch(client, self.selector()), client.clone());
+        Box::pin(async move {
+            while let Some(event) = events.next().await {
+                if matches!(event, Ok(Event::InitDone)) {
+                    self.confirm_replies(&client).await;
+                }
+                event.map_or_else(|error| self.report(&error), |event| self.handle(event));
+            }
+        })
     }
 
     fn status(&self) -> watch::Receiver<Status> {

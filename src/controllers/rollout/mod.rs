@@ -14,7 +14,7 @@ use super::{
     memory::Unwritten,
 };
 use crate::{
-    api::{Cluster, Key, Kind, ObjectExt, Verb, Write, fleet_agent::Phase},
+    api::{Cluster, Key, Kind, ObjectExt, Write, fleet_agent::Phase},
     digest::Digest,
     kubernetes::RequestError,
     policy::{Policy, window::Opening},
@@ -59,7 +59,10 @@ pub async fn reconcile(context: Arc<Context>) -> Requeue {
         gauges.extend(new.rollout.clone().map(|progress| (policy.key.clone(), progress)));
         // One workspace's refusal must not silence the others.
         if let Err(error) = status::write(&context, policy, new).await {
-            tracing::warn!("{error}");
+            match error.is_stale_view() {
+                true => tracing::debug!("{error}"),
+                false => tracing::warn!("{error}"),
+            }
             next.push(time::after(now, if error.code().is_some() { RETRY } else { Duration::from_secs(2) }));
         }
     }
@@ -116,7 +119,7 @@ fn member(
     member
 }
 
-/// Returns `false` if an admission could not be stored, so that its place must be given out anew.
+/// Returns `false` if the turns must be decided anew: an admission could not be stored, or a FleetAgent has changed.
 async fn store_turns(
     context: &Context,
     clusters: &[Arc<Cluster>],
@@ -136,14 +139,19 @@ async fn store_turns(
             unwritten.extend(pause.map(|retry_at| (key.clone(), Unwritten { retry_at, turns: None })));
             continue;
         }
-        let (id, verb) =
-            (Kind::FleetAgent.id(key), Verb::PatchStatus(json!({"status": {"turn": turn, "lastTurn": last_turn}})));
         if pause.is_none() {
-            let Err(error) = context.send(&Write { id: id.clone(), verb }).await else { continue };
+            let revision = || context.caches.reports.revision_if(key, |it| *it.cluster_uid == *cluster.uid());
+            let Some(seen) = revision() else { continue };
+            let write = Write::patch_status(Kind::FleetAgent.id(key), json!({"turn": turn, "lastTurn": last_turn}));
+            let write = write.at(seen);
+            let Err(error) = context.send(&write).await else { continue };
             // The write may have landed. If we cannot even tell, no place may be given out.
-            context.get_json::<serde_json::Value>(&id).await?;
+            context.get_json::<serde_json::Value>(&write.id).await?;
             if error.is_not_leading() {
                 return Err(error);
+            }
+            if error.is_conflict() && revision() != Some(seen) {
+                return Ok(false);
             }
             tracing::warn!("{error}. The rollout goes on without that Cluster.");
             is_as_decided &= !is_admission(member);

@@ -15,7 +15,7 @@ use crate::{
 
 const SHRINK: u32 = 8;
 
-/// The limit for each path whose objects have proved large.
+/// The limit for each resource whose objects have proved large. Namespaces come and go, so they share one.
 #[derive(Default)]
 pub struct Pages(Mutex<HashMap<String, u32>>);
 
@@ -24,9 +24,9 @@ impl Pages {
         let Some(most) = parameter(&request, "limit").and_then(|limit| limit.parse::<u32>().ok()) else {
             return next.oneshot(request).await;
         };
-        let path = request.uri().path();
+        let resource = request.uri().path().rsplit('/').next().unwrap_or_default();
         loop {
-            let limit = self.0.lock().get(path).map_or(most, |limit| most.min(*limit));
+            let limit = self.0.lock().get(resource).map_or(most, |limit| most.min(*limit));
             let mut page = with_limit(&request, limit, |_| true);
             // A single object has to be taken as it is.
             if limit > 1 {
@@ -41,7 +41,7 @@ impl Pages {
                 _ => limit,
             };
             if fitting != limit {
-                self.0.lock().insert(path.to_owned(), fitting);
+                self.0.lock().insert(resource.to_owned(), fitting);
             }
             if limit == 1 || !matches!(reply, Err(Fault::TooLarge(_))) {
                 return reply;

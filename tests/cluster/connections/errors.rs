@@ -88,8 +88,7 @@ fn a_webhook_that_is_down_on_the_management_cluster_shows_on_each_cluster_that_i
         })
     };
     let unshown = || CASES.iter().filter(|(name, _, places)| shown(name) != *places).map(|it| it.0).collect::<Vec<_>>();
-    // Many early attempts can use up the back-off, so that the one that shows a failure comes a minute later.
-    until_equal(NONE, unshown);
+    within(Duration::from_secs(60), "each failure is shown", || unshown().is_empty());
     until_equal(6.0, || operator.metric("agents state=ManagementError"));
 
     // No report flips back while the failures go on.
@@ -119,7 +118,7 @@ fn a_cluster_whose_deletion_is_held_up_says_why() {
         if call.is_write() && call.body.contains("finalizers") { Fault::webhook_down() } else { Fault::None }
     });
     downstream.always(Fault::None);
-    until("the failure is shown", || {
+    within(Duration::from_secs(60), "the failure is shown", || {
         let conditions =
             [bed.cluster("edge").condition("Imported").clone(), bed.report("edge").condition("Ready").clone()];
         conditions.iter().all(|it| it.text("/message").contains("guard.example"))

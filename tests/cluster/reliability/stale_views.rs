@@ -3,6 +3,7 @@
 use std::sync::{
     Arc, Once,
     atomic::{AtomicUsize, Ordering},
+    mpsc,
 };
 
 use super::rig::Rig;
@@ -61,6 +62,61 @@ fn an_old_view_never_writes_the_status_of_a_successor() {
         assert_eq!(until("it tries", || audit.writes_to(&status).into_iter().next()).code, 409, "{kind}");
         until("the successor gets its own", || bed.management.get(&resource_of(kind), key)["status"].is_object());
     }
+}
+
+#[test]
+fn a_turn_never_lands_on_a_successor() {
+    let bed = bed();
+    let (mut rig, _agents) = (Rig::new(&bed, &[]), bed.agents());
+    rig.import("edge");
+    rig.restart();
+    bed.policy(SYSTEM, json!({"rollout": {"maxConcurrent": 1}}));
+    bed.wait_for("edge", "Ready");
+    rig.operator().settle();
+
+    let (management, (sender, receiver)) = (bed.management.clone(), mpsc::channel());
+    let (replacement, key) = (Once::new(), "fleet-default/edge");
+    rig.rule(move |_, call| {
+        if call.is_write() && call.body.contains("Admitted") {
+            replacement.call_once(|| {
+                management.delete("fleetagents", key);
+                until("it has a successor", || management.get("fleetagents", key)["status"].is_object());
+                sender.send(management.audit()).unwrap();
+            });
+        }
+        Fault::None
+    });
+    bed.configure(json!({"agentImage": NEXT_IMAGE}));
+    let audit = until("a turn is on its way", || receiver.try_recv().ok());
+    until("it is refused", || audit.writes_to("fleetagents/status").iter().any(|write| write.code == 409));
+    until_equal(NEXT_IMAGE, || image(&bed.deployment("edge")));
+    assert!(!rig.operator().log().contains("goes on without"));
+}
+
+#[test]
+fn an_object_that_is_written_and_deleted_during_a_list_is_seen_to_be_gone() {
+    let bed = bed();
+    let (mut rig, _agents) = (Rig::new(&bed, &["--repair-interval=8760h"]), bed.agents());
+    let (management, watches, (sender, receiver)) = (bed.management.clone(), AtomicUsize::default(), mpsc::channel());
+    let (deletion, key) = (Once::new(), "fleet-default/edge");
+    rig.rule(move |_, call| {
+        let is_for_all = call.method == "GET" && call.path.contains("/fleetagents?");
+        if is_for_all && call.is_watch() && watches.fetch_add(1, Ordering::Relaxed) == 0 {
+            return Fault::Expired;
+        }
+        if is_for_all && watches.load(Ordering::Relaxed) > 0 {
+            deletion.call_once(|| {
+                management.add("Cluster", key, json!({"spec": {"clientID": "id"}}));
+                until("it is reported", || management.get("fleetagents", key)["status"].is_object());
+                sender.send(management.get("fleetagents", key)).unwrap();
+                management.delete("fleetagents", key);
+            });
+        }
+        Fault::None
+    });
+    rig.restart();
+    let deleted = until("the list is under way", || receiver.try_recv().ok());
+    until("it is made anew", || ![deleted.uid(), ""].contains(&bed.report("edge").uid()));
 }
 
 /// An agent that starts with a working credential discards any bootstrap Secret.
