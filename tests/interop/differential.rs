@@ -149,18 +149,22 @@ fn run(bed: &Bed, fleet: &Fleet, scenario: &Scenario, is_fleet: bool) -> BTreeMa
     clusters().iter().for_each(|(name, spec)| add(name, spec));
     let _fleet = is_fleet.then(|| Process::start("fleet", &mut prepared(fleet.agent_management_command(bed))));
     let _ours = (!is_fleet).then(|| bed.operator_from(prepared(bed.run_command(&[]))));
-    let _agents =
+    wait_until_deployed(bed, &clusters().iter().map(|(name, _)| name.to_owned()).collect::<Vec<_>>());
+    let [agents, _local] =
         [&bed.downstream, &bed.management].map(|plane| Kubelet::checking_in_every(plane, Duration::from_secs(10)));
     clusters().iter().for_each(|(name, _)| wait_for_import(bed, name));
     wait_until_fleet_rests(bed);
 
     // The PriorityClass has one name per cluster, and Fleet deletes it with each import. So it comes last.
+    agents.freeze("priority", true);
     add(
         "priority",
         &json!({"clientID": "id-priority", "agentSchedulingCustomization": {
             "priorityClass": {"value": 7, "preemptionPolicy": "Never"}, "podDisruptionBudget": {"minAvailable": "1"},
         }}),
     );
+    wait_until_deployed(bed, &["priority"]);
+    agents.freeze("priority", false);
     wait_for_import(bed, "priority");
     let labels = json!({"tier": "own", "management.cattle.io/x": "y"});
     let credential = Enrolment::request(&bed.token("join"), "self-registered", &labels).unwrap().wait();

@@ -9,7 +9,9 @@ mod policies;
 mod rancher;
 mod switching;
 
-use bed::{Bed, Json as _, until};
+use std::time::Duration;
+
+use bed::{Bed, Json as _, until, within};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_fleet-agent-operator");
 const NEWEST: &str = "v0.16.1";
@@ -30,6 +32,22 @@ fn wait_until_fleet_rests(bed: &Bed) {
             since = std::time::Instant::now();
         }
         since.elapsed().as_secs() >= 6
+    });
+}
+
+/// Fleet imports a Cluster again whenever its status write meets a conflict, and deletes what the agent is using.
+/// So agents are started only after this.
+fn wait_until_deployed(bed: &Bed, clusters: &[impl AsRef<str>]) {
+    let is_deployed = |name: &str| {
+        let cluster = bed.cluster(name);
+        cluster.at("/status/agentDeployedGeneration").is_number() && cluster.at("/status/agentConfigChanged") != true
+    };
+    let are_deployed = || clusters.iter().all(|name| is_deployed(name.as_ref()));
+    within(Duration::from_secs(300), "every import is over", || {
+        are_deployed() && {
+            wait_until_fleet_rests(bed);
+            are_deployed()
+        }
     });
 }
 

@@ -41,11 +41,14 @@ fn varied_spec(number: usize) -> Value {
     }
 }
 
-fn import_with_fleet(bed: &Bed, fleet: &Fleet, clusters: &[String]) -> Process {
+fn import_with_fleet(bed: &Bed, fleet: &Fleet, agents: &Kubelet, clusters: &[String]) -> Process {
     // Fleet's import can overwrite a first check-in.
     bed.configure(json!({"agentCheckinInterval": "30s"}));
     let manager = fleet.agent_management(bed);
+    clusters.iter().for_each(|name| agents.freeze(name, true));
     clusters.iter().enumerate().for_each(|(number, name)| drop(bed.import(name, varied_spec(number))));
+    wait_until_deployed(bed, clusters);
+    clusters.iter().for_each(|name| agents.freeze(name, false));
     clusters.iter().for_each(|name| wait_for_check_in(bed, name));
     wait_until_fleet_rests(bed);
     clusters.iter().for_each(|name| wait_for_check_in(bed, name));
@@ -55,10 +58,10 @@ fn import_with_fleet(bed: &Bed, fleet: &Fleet, clusters: &[String]) -> Process {
 fn switches_and_switches_back(version: &str) {
     let fleet = Fleet::version(version);
     let bed = fleet.bed(BINARY);
-    let (_controllers, _agents) = (fleet.controllers(&bed), fleet.agents(&bed));
+    let (_controllers, agents) = (fleet.controllers(&bed), fleet.agents(&bed));
     let mut clusters: Vec<String> =
         ["real".to_owned()].into_iter().chain((1..20).map(|number| format!("edge{number}"))).collect();
-    let mut manager = import_with_fleet(&bed, &fleet, &clusters);
+    let mut manager = import_with_fleet(&bed, &fleet, &agents, &clusters);
     let before = fingerprints(&bed, &clusters);
 
     let (management, downstream) = (bed.management.audit(), bed.downstream.audit());
@@ -132,7 +135,7 @@ fn upgrades_in_order(orders: [[&str; 3]; 2]) {
         let bed = old.bed(BINARY);
         let (mut controllers, agents) = (Some(old.controllers(&bed)), bed.agents());
         let clusters: Vec<String> = (0..4).map(|number| format!("edge{number}")).collect();
-        import_with_fleet(&bed, &old, &clusters).terminate();
+        import_with_fleet(&bed, &old, &agents, &clusters).terminate();
         let operator = bed.operator(&["--takeover"]);
         clusters.iter().for_each(|name| drop(bed.wait_for(name, "Ready")));
         let before: Vec<usize> = clusters.iter().map(|name| agents.starts(name)).collect();
