@@ -43,6 +43,7 @@ fn measure(options: &Options) -> Report {
             (Suite::Import, _) => workloads::import_and_restart(&mut stage, run.clusters),
             (Suite::Unanswered, _) => vec![workloads::import_without_agents(&mut stage, run.clusters)],
             (Suite::Distant, _) => vec![workloads::import_from_afar(&mut stage, run.clusters)],
+            (Suite::Checks, _) => vec![workloads::regular_checks(&mut stage, run.clusters)],
             (Suite::Render, _) => vec![commands::render(&stage, run.clusters)],
             (Suite::Dead, _) => vec![workloads::import_among_the_dead(&mut stage, run.clusters)],
             (Suite::Lean, _) => vec![workloads::import(&mut stage, run.clusters, workloads::LEAN)],

@@ -35,6 +35,7 @@ pub enum Suite {
     Lifecycle,
     Unanswered,
     Distant,
+    Checks,
     Dead,
     Lean,
     Proxy,
@@ -49,14 +50,15 @@ pub enum Suite {
 
 impl Suite {
     fn is_for_fleet(self) -> bool {
-        ![Self::Distant, Self::Rotation, Self::Render].contains(&self)
+        ![Self::Distant, Self::Checks, Self::Rotation, Self::Render].contains(&self)
     }
 }
 
-const SUITES: [(&str, Suite); 12] = [
+const SUITES: [(&str, Suite); 13] = [
     ("lifecycle", Suite::Lifecycle),
     ("unanswered", Suite::Unanswered),
     ("distant", Suite::Distant),
+    ("checks", Suite::Checks),
     ("dead", Suite::Dead),
     ("lean", Suite::Lean),
     ("proxy", Suite::Proxy),
@@ -166,6 +168,8 @@ impl Options {
             }
             let sizes = match suite {
                 Suite::Proxy => &[400][..],
+                // A check costs the same at any size.
+                Suite::Checks => &[100],
                 Suite::Slow => &[64],
                 Suite::Hanging => &[600],
                 Suite::Large => &[200],

@@ -59,20 +59,22 @@ pub fn import_and_restart(stage: &mut Stage, count: usize) -> Vec<Outcome> {
 pub fn lifecycle(stage: &mut Stage, count: usize) -> Vec<Outcome> {
     let (mut outcomes, names) = (import_and_restart(stage, count), names(count));
     if has_all_agents(stage, count) {
-        let upgrades = Upgrades::start(&stage.bed.management, &stage.bed.downstream, stage.agents());
-        stage.wait_for_all("first Bundles", &names, |_, name| upgrades.has_applied(name).then(Instant::now));
-        stage.wait_for_rest();
+        let _upgrades = apply_bundles(stage, &names);
         outcomes.push(new_image(stage, &names));
         outcomes.push(single_changes(stage, &names[..count.min(CHANGES)]));
-        // A check costs the same at any size.
-        if stage.contender == Contender::Ours && stage.options.sizes.iter().min() == Some(&count) {
-            outcomes.push(regular_checks(stage, count));
-        }
         if stage.contender == Contender::Ours {
             outcomes.extend(commands::plan_and_status(stage));
         }
     }
     outcomes
+}
+
+/// Has the agents apply their first Bundles, and later ones for as long as the result is kept.
+fn apply_bundles(stage: &mut Stage, names: &[String]) -> Upgrades {
+    let upgrades = Upgrades::start(&stage.bed.management, &stage.bed.downstream, stage.agents());
+    stage.wait_for_all("first Bundles", names, |_, name| upgrades.has_applied(name).then(Instant::now));
+    stage.wait_for_rest();
+    upgrades
 }
 
 /// Lets the manager come to rest, so that what it does after `ended` is counted too.
@@ -209,7 +211,9 @@ fn single_changes(stage: &mut Stage, names: &[String]) -> Outcome {
 }
 
 /// Counts for some short intervals, and scales that to a day of the default ones. Fleet makes no such checks.
-fn regular_checks(stage: &mut Stage, count: usize) -> Outcome {
+pub fn regular_checks(stage: &mut Stage, count: usize) -> Outcome {
+    import(stage, count, IMPORT);
+    let _upgrades = apply_bundles(stage, &names(count));
     let interval = Duration::from_secs(count as u64) / CHECKS_PER_SECOND as u32;
     let start = stage.launch_with(interval);
     // The first interval has the reads of the start among it.
