@@ -46,6 +46,8 @@ pub struct Check {
     repeats: u32,
     /// The agent had not asked for a credential yet.
     awaits_request: bool,
+    /// No pod has had other settings, with which it could have registered just as it was replaced.
+    has_first_settings: bool,
     /// After a restart, the FleetAgent's word stands in for a check.
     pub is_assumed: bool,
 }
@@ -102,6 +104,9 @@ impl Check {
             glances_until: instant.checked_add(deadline.map_or(limit, |deadline| deadline.min(limit))),
             repeats,
             awaits_request: !inputs.record.has_requests,
+            has_first_settings: last.map_or(!inputs.record.has_requests, |last| {
+                last.has_first_settings && last.desired == inputs.desired.digest
+            }),
             is_assumed: false,
         }
     }
@@ -171,7 +176,8 @@ impl Check {
         if inputs.record.has_requests {
             self.glances_until = None;
         }
-        if inputs.heard_at > self.fingerprint.heard_at && inputs.record.has_credential_in_use {
+        if self.has_first_settings && inputs.heard_at > self.fingerprint.heard_at && inputs.record.has_credential_in_use
+        {
             (*health, *is_well) = (ObservedHealth::proven(), true);
             self.due = interval(inputs).and_then(|interval| instant.checked_add(interval));
         } else if self.awaits_request && inputs.record.has_requests && health.pod_trouble.is_none() {

@@ -11,7 +11,7 @@ use super::{
     failures::Source,
 };
 use crate::{
-    api::{Cluster, Key, Kind, ObjectExt, member::Member, secret::SecretMeta},
+    api::{Cluster, Key, Kind, ObjectExt, Registration, member::Member, secret::SecretMeta},
     fleet::names,
     kubernetes::cache::Cache,
     registration::local,
@@ -76,10 +76,11 @@ pub fn connect(context: &Arc<Context>) {
             cluster.inspect(|cluster| context.note_outcome(cluster, Source::Token, Instant::now(), None));
             context.clean_up_after(&Kind::ClusterRegistrationToken.id(key));
         }
-        match new.or(old).and_then(|token| token.cluster.as_ref()) {
-            Some(cluster) => wake_cluster(context, cluster),
-            None if old.is_none() => wake_pending_requests(context, key.namespace()),
-            None => {}
+        let cluster = new.or(old).and_then(|token| token.cluster.as_ref());
+        cluster.inspect(|cluster| wake_cluster(context, cluster));
+        if old.is_some() != new.is_some() {
+            // A Cluster's own token admits no other request, but the refusal of one that names it says so.
+            wake_pending_requests(context, key.namespace(), |it| cluster.is_none() || *it.token == *key.name());
         }
     });
     listen(context, &caches.registrations, |context, key, old, new| {
@@ -145,8 +146,9 @@ fn wake_requests_of(context: &Context, cluster: &Cluster) {
     }
 }
 
-fn wake_pending_requests(context: &Context, workspace: &str) {
-    for (_, request) in context.caches.registrations.find(&by::pending(workspace)) {
+fn wake_pending_requests(context: &Context, workspace: &str, is_concerned: impl Fn(&Registration) -> bool) {
+    let pending = context.caches.registrations.find(&by::pending(workspace));
+    for (_, request) in pending.iter().filter(|(_, request)| is_concerned(request)) {
         context.runners.registrations.wake(&request.client());
     }
 }

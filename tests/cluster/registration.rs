@@ -158,6 +158,21 @@ fn an_imported_cluster_grants_to_its_import_token_alone() {
 }
 
 #[test]
+fn a_refusal_follows_the_token_that_the_request_names() {
+    let bed = bed();
+    let _operator = bed.operator(&[]);
+    let mut values = bed.token("join");
+    values["tokenName"] = "import-token-edge".into();
+    let enrolment = request(&values, "stowaway");
+    let says = |words: &str| until(words, || trouble(&bed, &enrolment).contains(words));
+    says("there is no live ClusterRegistrationToken");
+    bed.import("edge", json!({}));
+    says("for Cluster fleet-default/edge alone");
+    bed.management.delete("clusters", "fleet-default/edge");
+    says("there is no live ClusterRegistrationToken");
+}
+
+#[test]
 fn an_older_agent_that_names_no_token_can_register_once() {
     let bed = bed();
     bed.configure(json!({"agentImage": "rancher/fleet-agent:v0.13.15"}));

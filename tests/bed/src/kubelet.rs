@@ -1,8 +1,7 @@
 //! Stands in for a kubelet: it runs an agent for each agent pod, for as long as the Pod object exists.
 //!
-//! Like the real one, the simulated agent reads its ConfigMap and Secrets only when it starts. An image with
-//! `broken` in its name cannot be pulled, one with `mute` starts and does nothing, and one with `crashing` is ready
-//! for a moment. The variable `CLOCK_ERROR` puts the agent's clock that many seconds ahead.
+//! An image with `broken` in its name cannot be pulled, one with `mute` starts and does nothing, and one with
+//! `crashing` is ready for a moment.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,11 +13,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::{Api, Credential, Enrolment, Json, Plane, deployer::Deployer};
+use crate::{
+    Api, Credential, Json, Plane,
+    deployer::Deployer,
+    simulation::{Overtaken, Simulation},
+};
 
 /// Called again and again, and dropped when its pod goes.
 type Agent = Box<dyn FnMut()>;
@@ -29,6 +32,7 @@ pub type Runtime = Box<dyn Fn(&Value) -> Agent + Send>;
 pub struct Kubelet {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
+    overtaken: Overtaken,
 }
 
 #[derive(Default)]
@@ -54,14 +58,16 @@ impl Kubelet {
     }
 
     pub fn checking_in_every(api: &Api, interval: Duration) -> Self {
-        let for_agents = api.clone();
-        Self::running(
-            api,
-            Box::new(move |pod| {
-                let mut agent = Simulation { interval, ..Simulation::new(&for_agents, pod) };
-                Box::new(move || agent.step())
-            }),
-        )
+        let (for_agents, overtaken) = (api.clone(), Overtaken::default());
+        let shared = overtaken.clone();
+        let runtime = move |pod: &Value| -> Agent {
+            let mut agent = Simulation::new(&for_agents, pod);
+            (agent.interval, agent.overtaken) = (interval, shared.clone());
+            Box::new(move || agent.step())
+        };
+        let mut kubelet = Self::running(api, Box::new(runtime));
+        kubelet.overtaken = overtaken;
+        kubelet
     }
 
     /// Eager agents that also apply their BundleDeployments.
@@ -72,7 +78,8 @@ impl Kubelet {
                 return try_credential_aside(&for_agents, pod);
             }
             let (interval, deployer) = (Duration::from_secs(1), Some(Deployer::new(&for_agents, pod.namespace())));
-            let mut agent = Simulation { interval, deployer, ..Simulation::new(&for_agents, pod) };
+            let mut agent = Simulation::new(&for_agents, pod);
+            (agent.interval, agent.deployer) = (interval, deployer);
             Box::new(move || agent.step())
         };
         Self::running(plane, Box::new(runtime))
@@ -86,12 +93,18 @@ impl Kubelet {
     pub fn running(api: &Api, runtime: Runtime) -> Self {
         let (api, shared) = (api.clone(), Arc::new(Shared::default()));
         let for_thread = shared.clone();
-        Self { shared, thread: Some(std::thread::spawn(move || run(&api, &runtime, &for_thread))) }
+        let thread = Some(std::thread::spawn(move || run(&api, &runtime, &for_thread)));
+        Self { shared, thread, overtaken: Overtaken::default() }
     }
 
     /// How many agent pods have started in the namespace.
     pub fn starts(&self, namespace: &str) -> usize {
         self.shared.starts.lock().iter().filter(|started| *started == namespace).count()
+    }
+
+    /// How often an eager agent in the namespace has finished a registration that was out of date by then.
+    pub fn overtaken(&self, namespace: &str) -> usize {
+        self.overtaken.lock().iter().filter(|other| *other == namespace).count()
     }
 
     pub fn let_pull(&self, namespace: &str) {
@@ -188,84 +201,4 @@ fn status(pod: &Value, can_start: bool) -> Value {
         "conditions": [{"type": "Ready", "status": if can_start { "True" } else { "False" }, "lastTransitionTime": since}],
         "containerStatuses": [container],
     }})
-}
-
-enum Stage {
-    Starting(Instant),
-    Registering(Enrolment, Instant),
-    Running { credential: Credential, check_ins: u32, next: Instant },
-}
-
-struct Simulation {
-    api: Api,
-    namespace: String,
-    interval: Duration,
-    clock_error: SignedDuration,
-    stage: Stage,
-    deployer: Option<Deployer>,
-}
-
-impl Simulation {
-    fn new(api: &Api, pod: &Value) -> Self {
-        let env = pod.items("/spec/containers").iter().flat_map(|container| container.items("/env"));
-        let variable = |name: &str| env.clone().rfind(|it| it["name"] == name).map_or("", |it| it.text("/value"));
-        let seconds = variable("CHECKIN_INTERVAL").strip_suffix('s').and_then(|seconds| seconds.parse().ok());
-        let interval = Duration::from_secs(seconds.filter(|seconds| *seconds > 0).unwrap_or(900));
-        Self {
-            api: api.clone(),
-            namespace: pod.namespace().to_owned(),
-            interval,
-            clock_error: SignedDuration::from_secs(variable("CLOCK_ERROR").parse().unwrap_or_default()),
-            stage: Stage::Starting(Instant::now()),
-            deployer: None,
-        }
-    }
-
-    fn read(&self, resource: &str, name: &str) -> Option<Value> {
-        self.api.try_get(resource, &format!("{}/{name}", self.namespace)).ok()
-    }
-
-    fn step(&mut self) {
-        let retry = || Stage::Starting(Instant::now() + Duration::from_millis(500));
-        match &mut self.stage {
-            Stage::Starting(at) if *at <= Instant::now() => self.stage = self.start().unwrap_or_else(retry),
-            Stage::Registering(enrolment, deadline) => match enrolment.collect() {
-                // The API server's authoriser can lag its storage by a moment.
-                Some(credential) if credential.works() => {
-                    let secret = credential.to_secret(&self.namespace);
-                    let _ = self.api.try_delete("secrets", &secret.key());
-                    self.stage = self.api.try_create(secret).map_or_else(|_| retry(), |stored| self.run_with(&stored));
-                }
-                _ if *deadline < Instant::now() => self.stage = retry(),
-                _ => {}
-            },
-            Stage::Running { credential, check_ins, next } if *next <= Instant::now() => {
-                *check_ins += u32::from(credential.check_in_at(&self.namespace, Timestamp::now() + self.clock_error));
-                // The real agent first checks in after 15 s. Twice at once keeps tests quick, and still
-                // puts a check-in into a later second than the registration.
-                *next = Instant::now() + if *check_ins < 2 { Duration::from_millis(1050) } else { self.interval };
-            }
-            Stage::Running { credential, .. } => self.deployer.iter_mut().for_each(|it| it.step(credential)),
-            _ => {}
-        }
-    }
-
-    /// The real agent discards any bootstrap Secret, even one that is meant to replace this credential.
-    /// One test stages that race. Here it would add a repair to any test, by chance.
-    fn run_with(&self, stored: &Value) -> Stage {
-        let revision = |secret: &Value| secret.text("/metadata/resourceVersion").parse::<u64>().ok();
-        if let Some(used) = self.read("secrets", "fleet-agent-bootstrap").filter(|it| revision(it) < revision(stored)) {
-            let _ = self.api.try_delete("secrets", &used.key());
-        }
-        Stage::Running { credential: Credential::from_secret(stored), check_ins: 0, next: Instant::now() }
-    }
-
-    fn start(&self) -> Option<Stage> {
-        self.read("configmaps", "fleet-agent")?;
-        if let Some(stored) = self.read("secrets", "fleet-agent").filter(|it| Credential::from_secret(it).works()) {
-            return Some(self.run_with(&stored));
-        }
-        let enrolment = Enrolment::as_agent(&self.api, &self.namespace)?;
-        Some(Stage::Registering(enrolment, Instant::now() + Duration::from_secs(20)))
-    }
 }

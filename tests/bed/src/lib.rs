@@ -20,6 +20,7 @@ mod proxy;
 mod rancher;
 mod recording;
 mod relay;
+mod simulation;
 mod site;
 mod snapshot;
 mod wait;

@@ -61,6 +61,7 @@ struct Cluster {
     has_no_secret: bool,
     /// As of the last check.
     starts: usize,
+    overtaken: usize,
     token: String,
     /// Since then.
     allowed_restarts: usize,
@@ -350,11 +351,10 @@ impl<'a> Model<'a> {
         let old = std::mem::take(self.cluster(name));
         let token = credential(bed, old.spec.text("/agentNamespace")).api.token;
         let (restarts, history) = (starts - old.starts, bed.history(name));
-        assert!(
-            restarts <= old.allowed_restarts,
-            "{name} restarted {restarts} times, not {}: {history:?}",
-            old.allowed_restarts
-        );
+        // Nobody can keep a pod that is being replaced from storing the credential that it has asked for.
+        let overtaken = namespaces(name).iter().map(|namespace| self.agents.overtaken(namespace)).sum();
+        let allowed = old.allowed_restarts + overtaken - old.overtaken;
+        assert!(restarts <= allowed, "{name} restarted {restarts} times, not {allowed}: {history:?}");
         assert!(
             if token == old.token { !old.must_register } else { old.may_register },
             "{name}'s credential: {history:?}"
@@ -362,7 +362,7 @@ impl<'a> Model<'a> {
         let report = bed.report(name);
         assert!(report.items("/status/settings").iter().all(|setting| !setting.text("/source").is_empty()));
         assert!(report.items("/status/changes").iter().all(|change| !change.items("/reasons").is_empty()));
-        *self.cluster(name) = Cluster { spec: old.spec, starts, token, ..Cluster::default() };
+        *self.cluster(name) = Cluster { spec: old.spec, starts, overtaken, token, ..Cluster::default() };
         self.rig.guard(name, true);
     }
 

@@ -140,6 +140,31 @@ fn a_bootstrap_secret_that_a_starting_agent_discards_too_early_is_put_back() {
     assert!(credential(&bed, "edge").works());
 }
 
+#[test]
+fn an_agent_that_registers_just_as_its_url_changes_is_registered_once_more() {
+    let bed = bed();
+    let mut rig = Rig::new(&bed, &[]);
+    rig.import("edge");
+    rig.restart();
+    until("it has a pod", || bed.pods("edge").len() == 1);
+    let late = until("it can ask", || Enrolment::as_agent(&bed.downstream, "edge")).wait().to_secret("edge");
+    let (downstream, storing) = (bed.downstream.clone(), Once::new());
+    rig.rule(move |_, call| {
+        if call.is_write() && call.method == "DELETE" && call.path.contains("/pods/") {
+            storing.call_once(|| {
+                downstream.try_create(late.clone()).unwrap();
+                downstream.delete("secrets", "edge/fleet-agent-bootstrap");
+            });
+        }
+        Fault::None
+    });
+    bed.configure(json!({"apiServerURL": bed.other_url()}));
+    until("the old pod has stored its credential", || bed.history("edge").len() > 1);
+    let _agents = bed.agents();
+    bed.wait_for_history("edge", &["Reregister apiServerURL", "Reregister apiServerURL"]);
+    assert_eq!(credential(&bed, "edge").api.server, bed.other_url());
+}
+
 /// Scripts wait for the FleetAgent, and then read the Cluster.
 #[test]
 fn the_report_waits_for_a_conflict_on_the_clusters_status_but_for_no_other_failure() {
