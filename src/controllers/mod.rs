@@ -34,6 +34,8 @@ use self::context::Context;
 const SLOTS: usize = 16;
 /// An import holds its slot for two seconds if its cluster is 100 ms away, so these pass 16 such clusters a second.
 const CLUSTER_SLOTS: usize = 32;
+/// Registrations must outrun imports. Each agent that waits for its credential asks the API server every two seconds.
+const REGISTRATION_SLOTS: usize = 48;
 
 /// Runs until it is dropped, or can no longer serve.
 pub async fn run(context: Arc<Context>) {
@@ -70,7 +72,7 @@ async fn run_controllers(context: &Arc<Context>) {
     together([
         clusters.boxed(),
         runners.tokens.run(caches.token_store.clone(), SLOTS, context, token::reconcile).boxed(),
-        runners.registrations.run_by_key(SLOTS, context, registration::reconcile).boxed(),
+        runners.registrations.run_by_key(REGISTRATION_SLOTS, context, registration::reconcile).boxed(),
         runners.cleanup.run_by_key(SLOTS, context, cleanup::reconcile).boxed(),
         runners.rollouts.run_by_key(1, context, |_, context| rollout::reconcile(context)).boxed(),
         runners.bootstrap.run_by_key(1, context, |_, context| bootstrap::reconcile(context)).boxed(),
