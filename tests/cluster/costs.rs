@@ -49,8 +49,10 @@ fn an_import_takes_30_management_requests_and_14_downstream() {
     bed.wait_for("edge", "Ready");
     operator.settle();
 
-    let [management, downstream] = audits.each_ref().map(requests);
-    assert!(management.len() <= 30 && downstream.len() <= 14, "{management:#?} {downstream:#?}");
+    let [all, downstream] = audits.each_ref().map(requests);
+    // Each of the two new tokens is reviewed, unless another has been just before.
+    let management = all.iter().filter(|request| request.resource != "tokenreviews").count();
+    assert!(management <= 30 && all.len() <= 32 && downstream.len() <= 14, "{all:#?} {downstream:#?}");
 }
 
 #[test]
