@@ -43,7 +43,8 @@ fn wait_until_deployed(bed: &Bed, clusters: &[impl AsRef<str>]) {
         cluster.at("/status/agentDeployedGeneration").is_number() && cluster.at("/status/agentConfigChanged") != true
     };
     let are_deployed = || clusters.iter().all(|name| is_deployed(name.as_ref()));
-    within(Duration::from_secs(300), "every import is over", || {
+    // With pull Secrets, Fleet fails to write its Bundles in one go, and each of up to six imports waits a minute for one.
+    within(Duration::from_secs(600), "every import is over", || {
         are_deployed() && {
             wait_until_fleet_rests(bed);
             are_deployed()
