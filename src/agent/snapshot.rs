@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::{
     bundle::LiveBundle,
-    endpoint::Endpoint,
-    state::State,
+    endpoint::{Endpoint, ca_digest},
+    state::{Move, State},
     workload::{KINDS, Workload},
 };
 use crate::{
@@ -85,10 +85,10 @@ impl Snapshot {
         std::iter::once(self.agent(namespace)).chain(self.formers())
     }
 
-    /// The management URL and CA that the agent has, wherever it lives.
+    /// The management URL and CA that the agent has, wherever it lives, unless it is about to leave them.
     pub fn deployed_endpoint(&self, namespace: &str) -> Option<Endpoint> {
         let access = self.agents(namespace).find_map(|agent| agent.access().or(agent.previous()))?;
-        Some(access.endpoint).filter(|endpoint| !endpoint.url.is_empty())
+        Some(access.endpoint).filter(|endpoint| !endpoint.url.is_empty() && !self.agent(namespace).is_leaving(endpoint))
     }
 }
 
@@ -180,6 +180,16 @@ impl<'a> LiveAgent<'a> {
     /// What the agent would start with.
     pub fn access(&self) -> Option<Access<'a>> {
         self.credential().or_else(|| self.bootstrap())
+    }
+
+    /// Whether a move to another endpoint was interrupted before the credential was set aside. Finished with this
+    /// endpoint, it would restart the agent for nothing.
+    fn is_leaving(&self, Endpoint { url, ca }: &Endpoint) -> bool {
+        let State { step, r#move, .. } = self.state();
+        let to_set_aside = step.and_then(|restart| restart.credential);
+        let here = Move::destination(url, &ca_digest(ca), &self.config().tls_mode).to_string();
+        self.secret(names::AGENT).is_some_and(|credential| to_set_aside.as_deref() == Some(credential.uid()))
+            && r#move.is_some_and(|record| !record.is_rolled_back && record.to != here)
     }
 
     /// Whether the agent here is that Cluster's. Another Cluster's agent is never ours to remove.

@@ -101,6 +101,25 @@ fn a_blank_url_holds_the_deployed_url_and_ca() {
 }
 
 #[test]
+fn a_blank_url_stops_an_interrupted_move_only_while_its_destination_is_unknown() {
+    let (old, new) = ("https://localhost:1", "https://localhost:9");
+    let cases = [
+        (json!({"apiServerURL": new}), ["", "", "", new, new]),
+        (json!({"apiServerURL": "", "agentTLSMode": "strict"}), [old; 5]),
+    ];
+    for (change, expected) in cases {
+        let url_after = |writes: usize| {
+            let mut world = settled();
+            json::merge(&mut world.input.config, &change);
+            world.apply(&world.plan().steps[..writes]);
+            world.input.config["apiServerURL"] = "".into();
+            world.settings().url.value
+        };
+        assert_eq!([1, 2, 3, 4, 5].map(url_after), expected, "{change}");
+    }
+}
+
+#[test]
 fn the_workload_is_pinned_to_linux_and_created_after_a_config_map_with_labels() {
     let mut world = World::default();
     world.input.spec["agentAffinity"] = json!({});

@@ -5,12 +5,12 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
 };
 
 use super::{
-    rig::{Rig, namespaces},
+    rig::{Rig, Side, namespaces},
     scale,
 };
 use crate::support::*;
@@ -178,6 +178,33 @@ fn url_move() {
         rig.bed.configure(json!({"apiServerURL": rig.bed.other_url()}));
         at_rest(|bed| bed.cluster("edge").text("/status/apiServerURL") == bed.other_url())
     });
+}
+
+#[test]
+fn a_url_move_that_is_interrupted_waits_while_the_url_is_blank() {
+    let bed = bed();
+    let (mut rig, agents) = (Rig::new(&bed, &[]), Kubelet::eager(&bed.downstream));
+    rig.restart();
+    with_agent(&mut rig);
+    let has_crashed = Arc::new(AtomicBool::new(false));
+    let latch = has_crashed.clone();
+    rig.rule(move |side, call| {
+        latch.fetch_or(side == Side::Downstream && call.is_write() && call.method == "DELETE", SeqCst);
+        if latch.load(SeqCst) { Fault::DropRequest } else { Fault::None }
+    });
+    bed.configure(json!({"apiServerURL": bed.other_url()}));
+    until("it is about to delete the credential", || has_crashed.load(SeqCst));
+    rig.kill();
+    rig.heal();
+    bed.configure(json!({"apiServerURL": ""}));
+    rig.restart();
+    bed.wait_for("edge", "WaitingForURL");
+
+    bed.configure(json!({"apiServerURL": bed.other_url()}));
+    until("it has moved", || bed.cluster("edge").text("/status/apiServerURL") == bed.other_url());
+    until_equal(None, || rig.unfinished("edge"));
+    assert_eq!(agents.starts("edge"), 2);
+    rig.assert_no_violation();
 }
 
 #[test]
