@@ -64,7 +64,7 @@ trait Source<T>: Send + Sync {
 
 fn version<K: Readable, T>(object: K, slim: fn(K) -> Option<T>) -> Version<T> {
     // A `Store` would panic on an object without a name.
-    let has_name = !object.key().name().is_empty();
+    let has_name = !object.name().is_empty();
     Version { key: object.key().shared(), revision: object.revision(), value: slim(object).filter(|_| has_name) }
 }
 
@@ -423,6 +423,7 @@ mod tests {
     fn an_object_without_a_name_is_left_out() {
         let (cache, store) = cache();
         cache.assume(&serde_json::json!({"metadata": {}}));
+        cache.assume(&serde_json::json!({"metadata": {"namespace": "a/b"}}));
         assert!(cache.values().is_empty() && store.is_empty());
     }
 
