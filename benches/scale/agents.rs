@@ -10,11 +10,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bed::{Api, Credential, Enrolment, Json as _};
+use bed::{Api, Credential, Enrolment, Json as _, WORKSPACE, yaml};
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{mirror::Mirror, options::Options};
+use crate::{
+    mirror::Mirror,
+    options::{Contender, Options},
+};
 
 #[derive(Clone)]
 pub struct Agents {
@@ -32,6 +35,7 @@ pub struct Agent {
 struct Shared {
     management: Api,
     downstream: Api,
+    contender: Contender,
     poll: Duration,
     first_check_in: Duration,
     /// By namespace.
@@ -40,10 +44,11 @@ struct Shared {
 }
 
 impl Agents {
-    pub fn start(management: &Api, downstream: &Api, options: &Options) -> Self {
+    pub fn start(management: &Api, downstream: &Api, contender: Contender, options: &Options) -> Self {
         let shared = Arc::new(Shared {
             management: management.clone(),
             downstream: downstream.clone(),
+            contender,
             poll: options.poll,
             first_check_in: options.first_check_in,
             agents: Mutex::default(),
@@ -93,10 +98,26 @@ impl Shared {
             }
             self.downstream.try_delete("secrets", &stored.key()).ok()?;
         }
-        let enrolment = Enrolment::as_agent(&self.downstream, namespace)?;
+        let Some(enrolment) = Enrolment::as_agent(&self.downstream, namespace) else {
+            if self.contender == Contender::Fleet {
+                self.fill_in_token(namespace);
+            }
+            return None;
+        };
         sleep(self.poll);
         let credential = self.retry(goes_on, || enrolment.collect().filter(Credential::works))?;
         self.downstream.try_create(credential.to_secret(namespace)).ok().map(|_| credential)
+    }
+
+    /// Under load, Fleet now and then installs an agent with an empty token and leaves it so. Its run would never end.
+    fn fill_in_token(&self, namespace: &str) -> Option<()> {
+        let bootstrap = self.downstream.try_get("secrets", &format!("{namespace}/fleet-agent-bootstrap")).ok();
+        let bootstrap = bootstrap.filter(|secret| secret.secret("token").is_empty())?;
+        let source =
+            self.management.try_get("secrets", &format!("{WORKSPACE}/{}", bootstrap.secret("tokenName"))).ok()?;
+        let patch = json!({"stringData": {"token": yaml(&source.secret("values")).text("/token")}});
+        println!("  {namespace}: Fleet left an empty token, which is filled in for it");
+        self.downstream.try_patch("secrets", &bootstrap.key(), patch).ok().map(drop)
     }
 
     fn retry<T>(&self, goes_on: impl Fn() -> bool, attempt: impl Fn() -> Option<T>) -> Option<T> {

@@ -77,7 +77,8 @@ impl<'a> Stage<'a> {
             bed,
             options,
             contender,
-            agents: (contender != Contender::Floor).then(|| Agents::start(&bed.management, &bed.downstream, options)),
+            agents: (contender != Contender::Floor)
+                .then(|| Agents::start(&bed.management, &bed.downstream, contender, options)),
             bundles: Mirror::start(&bed.management, "bundles", |_, _| ()),
             manager: None,
         }
