@@ -65,7 +65,7 @@ replicas: 1
 resources:
   requests:
     cpu: 50m
-    memory: 64Mi
+    memory: 80Mi
   limits:
     memory: 512Mi
 # kubernetes.io/os is always linux.
